@@ -1,0 +1,41 @@
+cmake_minimum_required(VERSION 3.24)
+
+file(STRINGS include/nextok.h version_line REGEX "define NEXTOK_VERSION ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(nextok VERSION ${version} LANGUAGES C)
+
+set(NEXTOK_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO (if nvcc is found), ON or OFF")
+option(NEXTOK_WERROR "Treat warnings as errors" OFF)
+option(NEXTOK_PYTHON "Build the Python extension" OFF)
+option(NEXTOK_TESTS "Build the C tests and examples" ${PROJECT_IS_TOP_LEVEL})
+option(NEXTOK_BENCH "Build the benchmarks" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra>")
+if(NEXTOK_WERROR)
+  add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Werror>")
+endif()
+
+# Sets NEXTOK_HAS_CUDA.
+include(cmake/cuda.cmake)
+
+# Defines nextok::static and nextok::shared.
+add_subdirectory(src)
+
+if(NEXTOK_PYTHON)
+  add_subdirectory(python)
+endif()
+if(NEXTOK_TESTS)
+  enable_testing()
+  add_subdirectory(tests/c)
+  add_subdirectory(examples)
+endif()
+if(NEXTOK_BENCH)
+  add_subdirectory(bench)
+endif()

@@ -1,0 +1,459 @@
+/* nextok: from a language model's logits to its next tokens, in one read of each row.
+ *
+ * A sampler holds slots, and a slot holds one request's parameters and history. A step edits a row
+ * of logits, ranks it, cuts the ranking and draws a token. The token depends on the row, the slot
+ * and the seed alone: not on the back end, the threads or the rest of the batch.
+ *
+ *     nextok_config config = nextok_default_config();       sizes and device
+ *     nextok_sampler_create(&config, &sampler);
+ *     nextok_sampler_start(sampler, &request, 1, NULL);     when a request arrives
+ *     nextok_sampler_sample(sampler, &batch, &results);     once a step
+ *
+ * Option structs begin with their size, so that later releases can append fields. Always start from
+ * the struct's nextok_default_*() value.
+ *
+ * A call that returns an error has changed nothing. Trouble that only the data can show is reported
+ * in that row's status instead, and never touches another row. The library never prints or aborts.
+ *
+ * Calls on one sampler must not overlap. Separate samplers are independent.
+ *
+ * On CUDA, `stream` is a cudaStream_t (NULL: the legacy default stream). Calls are ordered on it,
+ * copy their host arguments before they return and do not wait for the device, except
+ * nextok_sampler_history. Calls that take a batch, append and rewind can be captured in a graph
+ * when their arrays are on the device; host scalars are captured by value.
+ *
+ * SPDX-License-Identifier: Apache-2.0 */
+#ifndef NEXTOK_H
+#define NEXTOK_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#if defined(NEXTOK_BUILDING_SHARED)
+#define NEXTOK_API __attribute__((visibility("default")))
+#else
+#define NEXTOK_API
+#endif
+
+#define NEXTOK_VERSION "0.1.0"
+
+#define NEXTOK_MAX_VOCAB 4194304
+#define NEXTOK_MAX_HISTORY 16777216
+#define NEXTOK_MAX_TOP_LOGPROBS 256
+#define NEXTOK_MAX_DRAFTS 1024
+
+/* ---- Errors and row status ------------------------------------------------------------------ */
+
+typedef enum nextok_error {
+    NEXTOK_OK = 0,
+    NEXTOK_ERROR_VALUE = 1,  /* a shape, stride, device, range or limit */
+    NEXTOK_ERROR_TYPE = 2,   /* an array's element type */
+    NEXTOK_ERROR_MEMORY = 3, /* an allocation failed */
+    NEXTOK_ERROR_SYSTEM = 4  /* CUDA or the operating system failed */
+} nextok_error;
+
+/* What this thread's last failed call objected to: the argument, its value and what is allowed. */
+NEXTOK_API const char *nextok_last_error(void);
+
+/* Flags in a row's status. With any of the last three, the row's token is the fallback token, its
+ * logprob is NaN, its rank is 0 and nothing is appended. */
+enum {
+    NEXTOK_STATUS_NAN = 1,       /* some allowed logits were NaN; drawn from the rest */
+    NEXTOK_STATUS_INF = 2,       /* some allowed logits were +inf; drawn evenly from those */
+    NEXTOK_STATUS_TRUNCATED = 4, /* a penalty needed a token that history had dropped */
+    NEXTOK_STATUS_EMPTY = 8,     /* nothing could be drawn */
+    NEXTOK_STATUS_BAD_SLOT = 16, /* out of range, not started, or repeated where a row appends */
+    NEXTOK_STATUS_BAD_INPUT = 32 /* an index, token id or parameter in an array was invalid */
+};
+
+/* The version of the library that is running; NEXTOK_VERSION is the header's. */
+NEXTOK_API const char *nextok_version(void);
+
+/* The name of the index-th back end that can run on this machine, or NULL past the last. */
+NEXTOK_API const char *nextok_backend_name(int32_t index);
+
+/* ---- Arrays --------------------------------------------------------------------------------- */
+
+typedef enum nextok_dtype {
+    NEXTOK_ABSENT = 0, /* an optional array that is not given: a zeroed nextok_array */
+    NEXTOK_F32 = 1,
+    NEXTOK_F16 = 2,
+    NEXTOK_BF16 = 3,
+    NEXTOK_F64 = 4,
+    NEXTOK_I32 = 5,
+    NEXTOK_I64 = 6,
+    NEXTOK_U32 = 7,
+    NEXTOK_U64 = 8,
+    NEXTOK_BOOL = 9 /* one byte */
+} nextok_dtype;
+
+#define NEXTOK_CPU 0
+#define NEXTOK_CUDA(ordinal) (1 + (ordinal))
+
+/* A view of the caller's memory. Rows may have any stride. Within a row of logits, probabilities,
+ * mask words or top logprobs, elements are adjacent.
+ *
+ * Ids and indices are 32- or 64-bit integers. An argument with "a value a row" also takes one value
+ * for all rows. Such small inputs may be in host memory even when the call runs on CUDA; logits,
+ * masks, probabilities and all outputs are on the call's device. */
+typedef struct nextok_array {
+    void *data;
+    int32_t dtype;  /* a nextok_dtype */
+    int32_t device; /* NEXTOK_CPU or NEXTOK_CUDA(n) */
+    int64_t ndim;   /* 0 to 3 */
+    int64_t shape[3];
+    int64_t strides[3]; /* in elements */
+} nextok_array;
+
+/* One value in host memory. */
+static inline nextok_array nextok_scalar(const void *data, nextok_dtype dtype) {
+    nextok_array array = {NULL, (int32_t)dtype, NEXTOK_CPU, 0, {0, 0, 0}, {0, 0, 0}};
+    memcpy(&array.data, &data, sizeof data); /* one struct describes inputs and outputs */
+    return array;
+}
+
+static inline nextok_array nextok_vector(const void *data, nextok_dtype dtype, int32_t device,
+                                         int64_t length) {
+    nextok_array array = nextok_scalar(data, dtype);
+    array.device = device;
+    array.ndim = 1;
+    array.shape[0] = length;
+    array.strides[0] = 1;
+    return array;
+}
+
+static inline nextok_array nextok_matrix(const void *data, nextok_dtype dtype, int32_t device,
+                                         int64_t rows, int64_t columns) {
+    nextok_array array = nextok_vector(data, dtype, device, rows);
+    array.ndim = 2;
+    array.shape[1] = columns;
+    array.strides[0] = columns;
+    array.strides[1] = 1;
+    return array;
+}
+
+/* ---- A request's parameters ----------------------------------------------------------------- */
+
+/* Whose order of edits and cuts, and whose scope of penalties, a request follows. */
+typedef enum nextok_convention {
+    NEXTOK_CONVENTION_VLLM = 0,
+    NEXTOK_CONVENTION_TRANSFORMERS = 1,
+    NEXTOK_CONVENTION_SGLANG = 2,
+    NEXTOK_CONVENTION_TOKENSPEED = 3,
+    NEXTOK_CONVENTION_LLAMA_CPP = 4,
+    NEXTOK_CONVENTION_TENSTORRENT = 5
+} nextok_convention;
+
+typedef struct nextok_bias {
+    int32_t token;
+    float value; /* added to the logit; -inf bans the token */
+} nextok_bias;
+
+typedef struct nextok_params {
+    size_t size;
+    float temperature;        /* >= 0; below 1e-5f the first kept token is taken */
+    float top_p;              /* keep a token if the mass before it is below this share; 1: off */
+    float min_p;              /* keep a token at least this likely relative to the first; 0: off */
+    float repetition_penalty; /* > 0; divides a seen token's positive value, multiplies others */
+    float frequency_penalty;  /* subtracted once for each time that a token was seen */
+    float presence_penalty;   /* subtracted once from a token that was seen */
+    int64_t top_k;            /* keep exactly the first k; 0, -1 or >= the vocabulary: off */
+    int64_t penalty_window;   /* penalties see the last n tokens of prompt + output; -1: all */
+    int64_t min_tokens;       /* stop tokens are banned until the output is this long */
+    int32_t convention;       /* a nextok_convention */
+    bool has_seed;            /* false: start takes a seed from the OS, update keeps the slot's */
+    uint64_t seed;
+    const nextok_bias *logit_bias; /* each token at most once */
+    size_t logit_bias_count;
+    const int32_t *allowed_tokens; /* NULL allows every token; an empty list is refused */
+    size_t allowed_token_count;
+    const int32_t *stop_tokens;
+    size_t stop_token_count;
+    /* How many tokens came before the prompt and the output that are passed with these parameters.
+     * nextok_sampler_history sets them, so that a request that outgrew its slot resumes exactly. */
+    int64_t dropped_prompt;
+    int64_t dropped_output;
+} nextok_params;
+
+static inline nextok_params nextok_default_params(void) {
+    nextok_params params;
+    memset(&params, 0, sizeof params);
+    params.size = sizeof params;
+    params.temperature = 1.0F;
+    params.top_p = 1.0F;
+    params.repetition_penalty = 1.0F;
+    params.penalty_window = -1;
+    return params;
+}
+
+/* ---- Samplers and slots --------------------------------------------------------------------- */
+
+/* Runs task(argument, i) for each i in [0, count), in any order or at once, and returns when all
+ * have returned. */
+typedef void (*nextok_parallel_for)(void *context, int32_t count,
+                                    void (*task)(void *argument, int32_t index), void *argument);
+
+typedef struct nextok_config {
+    size_t size;
+    int64_t vocab_size; /* logit columns past it are padding */
+    int64_t slots;
+    int64_t max_history;     /* tokens of prompt + output that a slot holds; older ones drop out */
+    int64_t max_logit_bias;  /* entries a slot can hold */
+    int64_t max_stop_tokens; /* likewise */
+    int64_t fallback_token;  /* what padding rows and failed rows give */
+    int32_t device;          /* NEXTOK_CPU or NEXTOK_CUDA(n) */
+    int32_t threads;         /* most CPU threads a call uses; 0: as many as there are CPUs */
+    const char *backend;     /* from nextok_backend_name; NULL: the fastest for the device */
+    nextok_parallel_for parallel_for; /* NULL: nextok's own pool of threads */
+    void *parallel_for_context;
+} nextok_config;
+
+static inline nextok_config nextok_default_config(void) {
+    nextok_config config;
+    memset(&config, 0, sizeof config);
+    config.size = sizeof config;
+    config.slots = 1;
+    config.max_history = 8192;
+    config.max_logit_bias = 1024;
+    config.max_stop_tokens = 256;
+    return config;
+}
+
+typedef struct nextok_sampler nextok_sampler;
+
+/* The bytes that a sampler with this configuration would hold on its device. */
+NEXTOK_API nextok_error nextok_sampler_memory_size(const nextok_config *config, size_t *bytes);
+
+NEXTOK_API nextok_error nextok_sampler_create(const nextok_config *config,
+                                              nextok_sampler **sampler);
+
+/* NULL is ignored. On CUDA this waits for the device. */
+NEXTOK_API void nextok_sampler_destroy(nextok_sampler *sampler);
+
+/* The name of the back end that the sampler runs on. */
+NEXTOK_API const char *nextok_sampler_backend(const nextok_sampler *sampler);
+
+/* Prompt and output are vectors of token ids, in which negative ids are padding. If one is in
+ * device memory its ids cannot be checked beforehand: its padding counts against max_history, and
+ * an id past the vocabulary gives BAD_INPUT on every row of the slot until it is started again. */
+typedef struct nextok_request {
+    size_t size;
+    int64_t slot;
+    const nextok_params *params;
+    nextok_array prompt;
+    nextok_array output;
+} nextok_request;
+
+static inline nextok_request nextok_default_request(void) {
+    nextok_request request;
+    memset(&request, 0, sizeof request);
+    request.size = sizeof request;
+    return request;
+}
+
+/* Starts `count` requests in distinct slots, leaving nothing of what those held. Absent parts are
+ * the default parameters and empty lists. */
+NEXTOK_API nextok_error nextok_sampler_start(nextok_sampler *sampler,
+                                             const nextok_request *requests, size_t count,
+                                             void *stream);
+
+/* Replaces the parts of a running request that are present, and keeps the others. */
+NEXTOK_API nextok_error nextok_sampler_update(nextok_sampler *sampler,
+                                              const nextok_request *request, void *stream);
+
+/* Copies a running request into another slot, with *seed, or a fresh seed if it is NULL. */
+NEXTOK_API nextok_error nextok_sampler_fork(nextok_sampler *sampler, int64_t source,
+                                            int64_t destination, const uint64_t *seed,
+                                            void *stream);
+
+/* Ends the slot's request, if it has one. */
+NEXTOK_API nextok_error nextok_sampler_stop(nextok_sampler *sampler, int64_t slot, void *stream);
+
+/* Reads a running request into host memory, with the seed in use and I32 token ids. Starting the
+ * result resumes the request exactly. Release it with nextok_history_free. */
+NEXTOK_API nextok_error nextok_sampler_history(nextok_sampler *sampler, int64_t slot,
+                                               nextok_request **history, void *stream);
+
+NEXTOK_API void nextok_history_free(nextok_request *history);
+
+/* Appends tokens that were chosen elsewhere: `tokens` is [rows] or [rows, n], and negative ids are
+ * padding. A bad slot or id in host memory is an error. In device memory it leaves that row's slot
+ * as it was and is flagged in `status`, an optional integer [rows]. */
+NEXTOK_API nextok_error nextok_sampler_append(nextok_sampler *sampler, nextok_array slots,
+                                              nextok_array tokens, nextok_array status,
+                                              void *stream);
+
+/* Drops the last `counts` output tokens (a value a row), or all of them if there are fewer. Reports
+ * bad rows as nextok_sampler_append does. */
+NEXTOK_API nextok_error nextok_sampler_rewind(nextok_sampler *sampler, nextok_array slots,
+                                              nextok_array counts, nextok_array status,
+                                              void *stream);
+
+/* ---- A step --------------------------------------------------------------------------------- */
+
+typedef struct nextok_batch {
+    size_t size;
+    nextok_array logits; /* F32, F16 or BF16 [rows, >= vocab], or one row; never written */
+    nextok_array slots;  /* [rows]; -1 marks a padding row. Absent in calls without a sampler */
+    /* The rest is optional. */
+    nextok_array mask;      /* I32 or U32 [rows, words]: bit t % 32 of word t / 32 allows token t */
+    nextok_array mask_rows; /* a value a row: which row of `mask` it uses; -1 for none */
+    nextok_array logits_rows; /* [rows]: which row of `logits` each row reads */
+    nextok_array positions; /* a value a row, >= 0: keys the noise instead of the output's length */
+    nextok_array append; /* a value a row, BOOL or integer: whether its token joins the history */
+    void *stream;
+} nextok_batch;
+
+static inline nextok_batch nextok_default_batch(void) {
+    nextok_batch batch;
+    memset(&batch, 0, sizeof batch);
+    batch.size = sizeof batch;
+    return batch;
+}
+
+/* What logprobs, ranks and entropy describe. */
+typedef enum nextok_logprobs_mode {
+    NEXTOK_LOGPROBS_RAW = 0,      /* the logits as given */
+    NEXTOK_LOGPROBS_MASKED = 1,   /* the logits after bans */
+    NEXTOK_LOGPROBS_SCALED = 2,   /* edited values / temperature, uncut */
+    NEXTOK_LOGPROBS_PROCESSED = 3 /* what was drawn from */
+} nextok_logprobs_mode;
+
+/* Where results go. Only what is present is computed. Integers are I32 or I64, reals F32. */
+typedef struct nextok_results {
+    size_t size;
+    int64_t logprobs_mode;     /* a nextok_logprobs_mode */
+    nextok_array tokens;       /* [rows]; required, except by nextok_score, which takes none */
+    nextok_array status;       /* [rows]: 0 or NEXTOK_STATUS_* flags */
+    nextok_array logprob;      /* [rows] */
+    nextok_array rank;         /* [rows]: 1 is first. A banned token ranks just after all others */
+    nextok_array top_tokens;   /* [rows, n <= NEXTOK_MAX_TOP_LOGPROBS]; unfilled entries are -1 */
+    nextok_array top_logprobs; /* [rows, n], given with top_tokens; unfilled entries are -inf */
+    nextok_array entropy;      /* [rows], in nats */
+    nextok_array kept_count;   /* [rows]: how many tokens could have been drawn (1 if greedy) */
+    nextok_array kept_mask;    /* I32 or U32 [rows, >= ceil(vocab / 32)]: those, as a mask */
+} nextok_results;
+
+static inline nextok_results nextok_default_results(void) {
+    nextok_results results;
+    memset(&results, 0, sizeof results);
+    results.size = sizeof results;
+    return results;
+}
+
+/* Draws a token for each row, and appends it to the row's slot unless batch->append says not to. */
+NEXTOK_API nextok_error nextok_sampler_sample(nextok_sampler *sampler, const nextok_batch *batch,
+                                              const nextok_results *results);
+
+/* What a process call writes for each token. */
+typedef enum nextok_stage {
+    NEXTOK_STAGE_KEPT = 0,         /* edited / temperature (1 if greedy); -inf if not kept */
+    NEXTOK_STAGE_EDITED = 1,       /* edited, before temperature and cuts; -inf if banned */
+    NEXTOK_STAGE_PROBABILITIES = 2 /* the probability of being drawn */
+} nextok_stage;
+
+/* Writes each row's values to `values`, F32, F16 or BF16 [rows, >= vocab], without drawing or
+ * appending. Columns past the vocabulary are left alone. A failed row has no kept token. `values`
+ * may be the logits themselves unless logits_rows is given. `status` is optional. */
+NEXTOK_API nextok_error nextok_sampler_process(nextok_sampler *sampler, const nextok_batch *batch,
+                                               nextok_stage stage, nextok_array values,
+                                               nextok_array status);
+
+/* ---- Speculative decoding ------------------------------------------------------------------- */
+
+/* A request with K drafts has K + 1 rows of logits: row 0 follows its history, and row i + 1
+ * follows draft i. The batch's mask and mask_rows have an entry for each row of logits, and its
+ * slots and positions (those of row 0) one for each request. It takes no logits_rows and no append.
+ *
+ * Padded layout: logits are [requests, K + 1, vocab] or [requests * (K + 1), vocab], and `tokens`
+ * is [requests, K], padded with -1. Ragged layout: `ends` is given, logits are [drafts + requests,
+ * vocab] and `tokens` is [drafts]. K is then the most drafts that one request may have, and is read
+ * off the results' shape. */
+typedef struct nextok_drafts {
+    size_t size;
+    nextok_array tokens;
+    /* The rest is optional. */
+    nextok_array ends;    /* [requests]: the running total of drafts, up to and with each request */
+    nextok_array parents; /* like tokens: the request's draft that each follows, or -1 for a root */
+    nextok_array probs;   /* like tokens x vocab: what each draft was drawn from. Chains only */
+    nextok_array accepted; /* output [requests]: how many drafts were accepted */
+    nextok_array path;     /* output [requests, K]: which ones, in order, padded with -1 */
+} nextok_drafts;
+
+static inline nextok_drafts nextok_default_drafts(void) {
+    nextok_drafts drafts;
+    memset(&drafts, 0, sizeof drafts);
+    drafts.size = sizeof drafts;
+    return drafts;
+}
+
+/* Emits and appends each request's accepted drafts and one more token, but nothing after a stop
+ * token. Without drafts->probs these are the very tokens that plain decoding gives; with it, they
+ * have plain decoding's distribution.
+ *
+ * results->status is [requests]. The other results have an axis of K + 1 after the first, with
+ * tokens padded by -1. A row that fails ends its request with the fallback token, which is not
+ * appended. */
+NEXTOK_API nextok_error nextok_sampler_verify(nextok_sampler *sampler, const nextok_batch *batch,
+                                              const nextok_drafts *drafts,
+                                              const nextok_results *results);
+
+/* ---- Without slots -------------------------------------------------------------------------- */
+
+/* Each array is optional and has a value a row, with nextok_params' meaning and default. A bad host
+ * scalar is an error; a bad element of an array gives that row BAD_INPUT.
+ *
+ * These calls run on the logits' device. They also take logits of [batch, length, vocab]; results
+ * then have both leading axes, and a value a row may be given as [batch] or [batch, length]. */
+typedef struct nextok_settings {
+    size_t size;
+    /* Optional. Its vocab_size (0: the logits' width), fallback_token, backend, threads and
+     * parallel_for apply. */
+    const nextok_config *config;
+    nextok_array temperature;
+    nextok_array top_k;
+    nextok_array top_p;
+    nextok_array min_p;
+    nextok_array convention;
+    /* Needs batch->positions. If absent, each row gets a fresh seed, which a graph capture refuses.
+     */
+    nextok_array seed;
+    /* Adds each row's number to its position, so that one seed gives every row its own noise. */
+    int32_t number_rows;
+    /* The rows hold probabilities, normalised or not, and those <= 0 are banned. Then there is no
+     * temperature, and results are limited to tokens, status and the kept set. */
+    int32_t from_probabilities;
+} nextok_settings;
+
+static inline nextok_settings nextok_default_settings(void) {
+    nextok_settings settings;
+    memset(&settings, 0, sizeof settings);
+    settings.size = sizeof settings;
+    return settings;
+}
+
+/* Draws the tokens that slots with these settings and no history would give. */
+NEXTOK_API nextok_error nextok_sample(const nextok_settings *settings, const nextok_batch *batch,
+                                      const nextok_results *results);
+
+/* Gives the results that nextok_sample would give had it drawn `tokens`, a value a row. A negative
+ * token marks a padding row. */
+NEXTOK_API nextok_error nextok_score(const nextok_settings *settings, const nextok_batch *batch,
+                                     nextok_array tokens, const nextok_results *results);
+
+/* As nextok_sampler_process. */
+NEXTOK_API nextok_error nextok_process(const nextok_settings *settings, const nextok_batch *batch,
+                                       nextok_stage stage, nextok_array values,
+                                       nextok_array status);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* NEXTOK_H */
