@@ -1,0 +1,37 @@
+/* Random rows, masks and requests, weighted toward what defeats a fast back end's bounds. */
+#ifndef TESTS_WORKLOAD_H
+#define TESTS_WORKLOAD_H
+
+#include "arrays.h"
+#include "random.h"
+
+#define LEADER_COUNT 200
+
+/* Rows peak at the leaders, and histories, biases and lists favour them, so that edits hit the
+ * tokens that decide the draw. */
+typedef struct workload {
+    rng random;
+    int64_t vocab;
+    int32_t leaders[LEADER_COUNT];
+} workload;
+
+workload new_workload(uint64_t seed, int64_t vocab);
+int32_t random_token(workload *source);
+
+/* Fills the first `vocab` columns of a row, and returns its kind's name. */
+const char *fill_logits(workload *source, nextok_array row, bool as_probabilities);
+/* Fills every word of a mask row, and returns its kind's name. */
+const char *fill_mask(workload *source, nextok_array row);
+/* Fills an array with token ids and, if asked, some negative padding. */
+void fill_tokens(workload *source, nextok_array tokens, bool padded);
+
+/* Valid parameters with a seed, and only what a call without slots can set. */
+nextok_params random_cuts(workload *source);
+/* Valid parameters with a seed, whose lists fit the default capacities and live in `owner`. */
+nextok_params random_params(workload *source, pool *owner);
+
+/* Prints and compares what nextok_sampler_history returned. */
+void print_request(const char *label, const nextok_request *request);
+bool same_request(const nextok_request *left, const nextok_request *right);
+
+#endif
