@@ -1,0 +1,92 @@
+# The project's entry points. All but the -gpu ones set up .venv themselves.
+#
+#   make demo [ARGS=...]       generate text from a small model
+#   make test [ARGS=...]       the C tests, then the Python tests (ARGS go to pytest)
+#   make test-gpu [ARGS=...]   the same on a GPU host, offline, with the packages of $(PYTHON)
+#   make lint                  formatting, clang-tidy, ruff and mypy
+#   make bench, make bench-gpu
+#
+# NEXTOK_CUDA=OFF skips the CUDA back end; NEXTOK_WERROR=ON makes warnings errors.
+
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+
+VENV_PYTHON = $(abspath $(VENV))/bin/python
+IN_VENV = PATH="$(abspath $(VENV))/bin:$$PATH"
+PIP_INSTALL = $(IN_VENV) $(VENV_PYTHON) -m pip install --no-compile --disable-pip-version-check
+
+.DEFAULT_GOAL := test
+.PHONY: demo test test-gpu lint clean
+.NOTPARALLEL:
+
+# ---- Setting up ---------------------------------------------------------------------------------
+
+# $(call listed,KEYS): a list of requirements from pyproject.toml, quoted for the shell.
+listed = $(shell $(PYTHON) -c 'import shlex, tomllib; \
+	print(shlex.join(tomllib.load(open("pyproject.toml", "rb"))$(1)))')
+
+# The build tools live in the venv, not in an isolated environment, so that builds are incremental.
+$(VENV)/.tools: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"nextok needs Python 3.11 or newer: make PYTHON=/path/to/python3")'
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	$(PIP_INSTALL) cmake ninja $(call listed,["build-system"]["requires"]) \
+		$(call listed,["project"]["dependencies"])
+	touch $@
+
+# What one extra of pyproject.toml needs.
+.PRECIOUS: $(VENV)/.extra-%
+$(VENV)/.extra-%: $(VENV)/.tools
+	$(PIP_INSTALL) $(call listed,["project"]["optional-dependencies"]["$*"])
+	touch $@
+
+# Builds the package in $(BUILD)/package and installs it in the venv.
+INSTALL_PACKAGE = SKBUILD_BUILD_DIR=$(BUILD)/package CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) \
+	$(PIP_INSTALL) --no-build-isolation --no-deps .
+
+# $(call configure,FOLDER,PYTHON): a build whose FOLDER/python is a package root for that Python.
+configure = cmake -S . -B $(1) -DNEXTOK_PYTHON=ON \
+	-DPython_EXECUTABLE="$$($(2) -c 'import sys; print(sys.executable)')"
+
+# ---- Running ------------------------------------------------------------------------------------
+
+demo: $(VENV)/.extra-demo
+	$(INSTALL_PACKAGE)
+	$(VENV_PYTHON) examples/demo.py $(ARGS)
+
+CTEST = ctest --output-on-failure --no-tests=error --parallel $(JOBS)
+
+test: $(VENV)/.extra-test
+	NEXTOK_TESTS=ON $(INSTALL_PACKAGE)
+	$(IN_VENV) $(CTEST) --test-dir $(BUILD)/package
+	$(VENV_PYTHON) -m pytest $(ARGS)
+
+# JAX would otherwise take most of the GPU's memory from the other tests.
+test-gpu: export XLA_PYTHON_CLIENT_PREALLOCATE = false
+test-gpu: export NEXTOK_REQUIRE_GPU = 1
+test-gpu:
+	$(call configure,$(BUILD)/gpu,$(PYTHON)) -DNEXTOK_CUDA=ON -DNEXTOK_TESTS=ON \
+		-DCMAKE_CUDA_ARCHITECTURES=native
+	cmake --build $(BUILD)/gpu --parallel $(JOBS)
+	$(CTEST) --test-dir $(BUILD)/gpu; c_tests=$$?; \
+		PYTHONPATH=$(abspath $(BUILD))/gpu/python $(PYTHON) -m pytest $(ARGS) && exit $$c_tests
+
+C_FILES = $(shell find bench examples include python src tests \
+	-name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+
+# clang-tidy reads what a CPU-only configuration compiles; nothing is built.
+lint: $(VENV)/.extra-lint
+	clang-format --dry-run -Werror $(C_FILES)
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(IN_VENV) $(call configure,$(BUILD)/lint,$(VENV_PYTHON)) -DNEXTOK_CUDA=OFF -DNEXTOK_TESTS=ON \
+		-DNEXTOK_BENCH=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+	run-clang-tidy -p $(BUILD)/lint -j $(JOBS) -quiet
+
+clean:
+	rm -rf $(BUILD)
+
+-include bench/bench.mk

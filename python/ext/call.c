@@ -1,0 +1,165 @@
+#include "call.h"
+
+#ifdef NEXTOK_HAS_CUDA
+#include <cuda_runtime_api.h>
+#endif
+
+void call_begin(call_scope *call) {
+    call->shared = NULL;
+    call->device = NEXTOK_CPU;
+    call->has_stream = false;
+    call->must_wait = false;
+    call->stream = NULL;
+    call->thread = NULL;
+    call->last = &call->first;
+    call->first.previous = NULL;
+    call->first.count = 0;
+}
+
+resource *call_add_resource(call_scope *call) {
+    if (call->last->count == COUNT_OF(call->last->resources)) {
+        resource_block *block = PyMem_Malloc(sizeof *block);
+        if (!block) {
+            PyErr_NoMemory();
+            return NULL;
+        }
+        block->previous = call->last;
+        block->count = 0;
+        call->last = block;
+    }
+    resource *added = &call->last->resources[call->last->count++];
+    added->kind = HOLDS_SCALAR;
+    return added;
+}
+
+PyObject *call_hold(call_scope *call, PyObject *object) {
+    resource *held = object ? call_add_resource(call) : NULL;
+    if (!held) {
+        Py_XDECREF(object);
+        return NULL;
+    }
+    held->kind = HOLDS_OBJECT;
+    held->object = object;
+    return object;
+}
+
+void *call_allocate(call_scope *call, size_t count, size_t size) {
+    resource *held = call_add_resource(call);
+    if (!held) {
+        return NULL;
+    }
+    held->kind = HOLDS_MEMORY;
+    held->memory = count <= PY_SSIZE_T_MAX / size ? PyMem_Malloc(count * size) : NULL;
+    return held->memory ? held->memory : PyErr_NoMemory();
+}
+
+static void release_block(resource_block *block) {
+    for (size_t i = 0; i < block->count; i++) {
+        resource *held = &block->resources[i];
+        if (held->kind == HOLDS_OBJECT) {
+            Py_DECREF(held->object);
+        } else if (held->kind == HOLDS_BUFFER) {
+            PyBuffer_Release(&held->buffer);
+        } else if (held->kind == HOLDS_MEMORY) {
+            PyMem_Free(held->memory);
+        }
+    }
+}
+
+PyObject *call_end(call_scope *call) {
+    /* A producer's deleter may run Python code, which must not find an exception pending. */
+    PyObject *type = NULL;
+    PyObject *value = NULL;
+    PyObject *traceback = NULL;
+    PyErr_Fetch(&type, &value, &traceback);
+    while (call->last != &call->first) {
+        resource_block *block = call->last;
+        call->last = block->previous;
+        release_block(block);
+        PyMem_Free(block);
+    }
+    release_block(&call->first);
+    if (type) {
+        PyErr_Restore(type, value, traceback);
+        return NULL;
+    }
+    Py_RETURN_NONE;
+}
+
+PyObject *frameworks_function(call_scope *call, const char *name) {
+    static PyObject *module;
+    if (!module) {
+        module = PyImport_ImportModule("nextok._frameworks");
+    }
+    return module ? call_hold(call, PyObject_GetAttrString(module, name)) : NULL;
+}
+
+static bool use_current_stream(call_scope *call) {
+    PyObject *function = frameworks_function(call, "current_stream");
+    const int ordinal = call->device - NEXTOK_CUDA(0);
+    PyObject *stream =
+        function ? call_hold(call, PyObject_CallFunction(function, "i", ordinal)) : NULL;
+    call->stream = stream ? PyLong_AsVoidPtr(stream) : NULL;
+    return !PyErr_Occurred();
+}
+
+bool call_enter(call_scope *call) {
+    if (call->device != NEXTOK_CPU && !call->has_stream && !use_current_stream(call)) {
+        return false;
+    }
+    call->thread = PyEval_SaveThread();
+    if (call->shared) {
+        PyThread_acquire_lock(call->shared->lock, WAIT_LOCK);
+    }
+    return true;
+}
+
+/* Returns NULL, or what went wrong. */
+static const char *wait_for_stream(const call_scope *call) {
+#ifdef NEXTOK_HAS_CUDA
+    /* The default stream is the current device's. */
+    const int ordinal = call->device - NEXTOK_CUDA(0);
+    int previous = ordinal;
+    cudaError_t error = cudaGetDevice(&previous);
+    if (error == cudaSuccess) {
+        error = cudaSetDevice(ordinal);
+    }
+    if (error == cudaSuccess) {
+        error = cudaStreamSynchronize(call->stream);
+    }
+    if (previous != ordinal) {
+        (void)cudaSetDevice(previous);
+    }
+    return error == cudaSuccess ? NULL : cudaGetErrorString(error);
+#else
+    (void)call;
+    return "nextok was built without CUDA";
+#endif
+}
+
+bool call_leave(call_scope *call, nextok_error error) {
+    const char *failure = error == NEXTOK_OK && call->must_wait ? wait_for_stream(call) : NULL;
+    if (call->shared) {
+        PyThread_release_lock(call->shared->lock);
+    }
+    PyEval_RestoreThread(call->thread);
+    if (failure) {
+        return REFUSE(PyExc_RuntimeError, "waiting for the CUDA stream failed: %s", failure);
+    }
+    return check_error(error);
+}
+
+bool check_error(nextok_error error) {
+    switch (error) {
+    case NEXTOK_OK:
+        return true;
+    case NEXTOK_ERROR_VALUE:
+        return REFUSE(PyExc_ValueError, "%s", nextok_last_error());
+    case NEXTOK_ERROR_TYPE:
+        return REFUSE(PyExc_TypeError, "%s", nextok_last_error());
+    case NEXTOK_ERROR_MEMORY:
+        return REFUSE(PyExc_MemoryError, "%s", nextok_last_error());
+    default:
+        return REFUSE(PyExc_RuntimeError, "%s", nextok_last_error());
+    }
+}

@@ -1,0 +1,85 @@
+/* One call from Python into the library: its converted arguments, its stream and its error.
+ *
+ *     call_scope call;
+ *     call_begin(&call);
+ *     if (read_array(&call, object, "logits", AS_LOGITS, &logits) && call_enter(&call)) {
+ *         call_leave(&call, nextok_something(logits, call.stream));
+ *     }
+ *     return call_end(&call);
+ *
+ * Throughout the extension, a function that returns false or NULL has set a Python exception. The
+ * extension only converts: shapes, element types, devices and ranges are the library's to check. */
+#ifndef NEXTOK_PYTHON_CALL_H
+#define NEXTOK_PYTHON_CALL_H
+
+#include <Python.h>
+
+#include "nextok.h"
+
+#define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
+
+typedef struct shared_sampler {
+    nextok_sampler *sampler;
+    int32_t device;
+    PyThread_type_lock lock; /* the library forbids overlapping calls on one sampler */
+} shared_sampler;
+
+/* Something that a converted argument points into, kept until the call ends. */
+typedef struct resource {
+    enum { HOLDS_SCALAR, HOLDS_OBJECT, HOLDS_BUFFER, HOLDS_MEMORY } kind;
+    union {
+        int64_t scalar;
+        PyObject *object;
+        Py_buffer buffer;
+        void *memory;
+    };
+} resource;
+
+/* Blocks are chained, not grown, because arguments point into them. */
+typedef struct resource_block {
+    struct resource_block *previous;
+    size_t count;
+    resource resources[32];
+} resource_block;
+
+typedef struct call_scope {
+    shared_sampler *shared; /* NULL in a call without a sampler */
+    int32_t device;         /* the sampler's, else the first device array's */
+    bool has_stream;        /* the first device array has chosen the stream */
+    bool must_wait;         /* an array's owner does not know of work on that stream */
+    void *stream;
+    PyThreadState *thread;
+    resource_block *last;
+    resource_block first;
+} call_scope;
+
+void call_begin(call_scope *call);
+
+/* Settles call->stream, releases the GIL and locks the sampler. */
+bool call_enter(call_scope *call);
+
+/* Undoes call_enter, and raises the library's error if there is one. */
+bool call_leave(call_scope *call, nextok_error error);
+
+/* Releases the arguments. Returns None, or NULL if an exception is set. */
+PyObject *call_end(call_scope *call);
+
+/* A new HOLDS_SCALAR resource, whose kind the caller may change once it has filled it. */
+resource *call_add_resource(call_scope *call);
+
+/* Takes over a new reference, which may be NULL, and returns it borrowed. */
+PyObject *call_hold(call_scope *call, PyObject *object);
+
+/* Never NULL for a count of 0, since the library tells an empty list from an absent one. */
+void *call_allocate(call_scope *call, size_t count, size_t size);
+
+/* A function of nextok._frameworks, which knows what DLPack does not say about each framework. */
+PyObject *frameworks_function(call_scope *call, const char *name);
+
+/* Raises the exception that matches a library error. */
+bool check_error(nextok_error error);
+
+/* Raises `type` with a PyUnicode_FromFormat message. */
+#define REFUSE(type, ...) (PyErr_Format(type, __VA_ARGS__), false)
+
+#endif

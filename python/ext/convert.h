@@ -1,0 +1,84 @@
+/* Python objects to the library's types. `name` is the argument's name in error messages. What a
+ * result points to lives until call_end. */
+#ifndef NEXTOK_PYTHON_CONVERT_H
+#define NEXTOK_PYTHON_CONVERT_H
+
+#include "call.h"
+
+/* ---- scalars.c ------------------------------------------------------------------------------ */
+
+bool read_int64(PyObject *object, const char *name, int64_t *value);
+bool read_int32(PyObject *object, const char *name, int32_t *value);
+
+/* Any integer in [-2^63, 2^64), as its two's complement. `is_large`, which may be NULL, is set if
+ * it is 2^63 or more. */
+bool read_bits64(PyObject *object, const char *name, uint64_t *bits, bool *is_large);
+
+/* Refuses a finite number that would round to an infinity. */
+bool read_float(PyObject *object, const char *name, float *value);
+
+/* The names of an enumeration's values, in order. */
+typedef struct choices {
+    const char *const *names;
+    int32_t count;
+} choices;
+
+extern const choices conventions;
+extern const choices logprobs_modes;
+extern const choices stages;
+
+bool read_choice(PyObject *object, const char *name, const choices *allowed, int32_t *value);
+
+/* A name as an interned string, made on first use and kept in *cache. Borrowed. */
+PyObject *interned(const char *name, PyObject **cache);
+
+/* ---- arrays.c and lists.c ------------------------------------------------------------------- */
+
+/* An array keeps its own element type. The role says what plain numbers and lists become. */
+typedef enum array_role {
+    AS_VALUES,      /* BOOL, I64, U64 or F64: the first that holds them all */
+    AS_LOGITS,      /* F32 */
+    AS_MASK,        /* U32, from signed or unsigned words */
+    AS_CONVENTIONS, /* I64, from names */
+    AS_OUTPUT       /* refused, as is an array that cannot be written */
+} array_role;
+
+/* None gives an absent array. Read the logits first: the first device array chooses the stream. */
+bool read_array(call_scope *call, PyObject *object, const char *name, array_role role,
+                nextok_array *array);
+
+/* The part of read_array for a number, a name or nested sequences of them. */
+bool read_plain(call_scope *call, PyObject *object, const char *name, array_role role,
+                nextok_array *array);
+
+/* Gives a present array of fewer than three axes a new first axis, of length 1. */
+void add_leading_axis(nextok_array *array);
+
+/* Row after row, with no gaps. */
+void set_dense_strides(nextok_array *array);
+
+/* ---- params.c ------------------------------------------------------------------------------- */
+
+/* From a nextok.Params. */
+bool read_params(call_scope *call, PyObject *object, nextok_params *params);
+
+/* The keywords that make a nextok.Params, as a borrowed dict. */
+PyObject *params_keywords(call_scope *call, const nextok_params *params);
+
+/* A borrowed list. */
+PyObject *token_list(call_scope *call, const int32_t *tokens, size_t count);
+
+/* ---- sampler.c ------------------------------------------------------------------------------ */
+
+/* Makes the call one on the sampler behind `handle`. */
+bool read_sampler(call_scope *call, PyObject *handle);
+
+/* The options that calls with and without a sampler share. None leaves the default. */
+bool read_execution(PyObject *fallback_token, PyObject *backend, PyObject *threads,
+                    nextok_config *config);
+
+/* One slot stands for a vector of one. Then so do `tokens`, which may be NULL, for that slot's
+ * row. */
+bool read_slots(call_scope *call, PyObject *object, nextok_array *slots, nextok_array *tokens);
+
+#endif

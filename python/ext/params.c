@@ -1,0 +1,198 @@
+/* nextok.Params to nextok_params and back. A new field needs one line of `fields`. */
+#include "convert.h"
+
+typedef enum field_kind {
+    FIELD_FLOAT,
+    FIELD_INT64,
+    FIELD_CONVENTION,
+    FIELD_SEED,   /* None or an integer; `companion` is the bool that tells which */
+    FIELD_TOKENS, /* None or a tuple; `companion` is the count */
+    FIELD_BIAS    /* a dict; `companion` is the count */
+} field_kind;
+
+typedef struct field {
+    const char *name;
+    field_kind kind;
+    size_t offset;
+    size_t companion;
+} field;
+
+#define FIELD(member, kind)                                                                        \
+    { #member, kind, offsetof(nextok_params, member), 0 }
+#define FIELD_WITH(member, kind, companion)                                                        \
+    { #member, kind, offsetof(nextok_params, member), offsetof(nextok_params, companion) }
+
+static const field fields[] = {
+    FIELD(temperature, FIELD_FLOAT),
+    FIELD(top_k, FIELD_INT64),
+    FIELD(top_p, FIELD_FLOAT),
+    FIELD(min_p, FIELD_FLOAT),
+    FIELD(repetition_penalty, FIELD_FLOAT),
+    FIELD(frequency_penalty, FIELD_FLOAT),
+    FIELD(presence_penalty, FIELD_FLOAT),
+    FIELD(penalty_window, FIELD_INT64),
+    FIELD_WITH(logit_bias, FIELD_BIAS, logit_bias_count),
+    FIELD_WITH(allowed_tokens, FIELD_TOKENS, allowed_token_count),
+    FIELD(min_tokens, FIELD_INT64),
+    FIELD_WITH(stop_tokens, FIELD_TOKENS, stop_token_count),
+    FIELD_WITH(seed, FIELD_SEED, has_seed),
+    FIELD(convention, FIELD_CONVENTION),
+    FIELD(dropped_prompt, FIELD_INT64),
+    FIELD(dropped_output, FIELD_INT64),
+};
+
+/* ---- From Python ---------------------------------------------------------------------------- */
+
+static bool read_tokens(call_scope *call, PyObject *tuple, const char *name, const int32_t **list,
+                        size_t *count) {
+    if (tuple == Py_None) {
+        return true;
+    }
+    const Py_ssize_t length = PyTuple_Size(tuple);
+    if (length <= 0) {
+        static const int32_t empty[1];
+        *list = empty;
+        return length == 0;
+    }
+    int32_t *tokens = call_allocate(call, (size_t)length, sizeof *tokens);
+    for (Py_ssize_t i = 0; tokens && i < length; i++) {
+        if (!read_int32(PyTuple_GetItem(tuple, i), name, &tokens[i])) {
+            return false;
+        }
+    }
+    *list = tokens;
+    *count = (size_t)length;
+    return tokens != NULL;
+}
+
+static bool read_bias(call_scope *call, PyObject *dict, const nextok_bias **list, size_t *count) {
+    const Py_ssize_t length = PyDict_Size(dict);
+    if (length <= 0) {
+        return length == 0;
+    }
+    nextok_bias *entries = call_allocate(call, (size_t)length, sizeof *entries);
+    *list = entries;
+    PyObject *token = NULL;
+    PyObject *value = NULL;
+    Py_ssize_t position = 0;
+    while (entries && *count < (size_t)length && PyDict_Next(dict, &position, &token, &value)) {
+        nextok_bias *entry = &entries[(*count)++];
+        if (!read_int32(token, "a token of logit_bias", &entry->token) ||
+            !read_float(value, "a value of logit_bias", &entry->value)) {
+            return false;
+        }
+    }
+    return entries != NULL;
+}
+
+static bool read_field(call_scope *call, const field *field, PyObject *value, char *params) {
+    void *member = params + field->offset;
+    void *companion = params + field->companion;
+    switch (field->kind) {
+    case FIELD_FLOAT:
+        return read_float(value, field->name, member);
+    case FIELD_INT64:
+        return read_int64(value, field->name, member);
+    case FIELD_CONVENTION:
+        return read_choice(value, field->name, &conventions, member);
+    case FIELD_SEED:
+        *(bool *)companion = value != Py_None;
+        return value == Py_None || read_bits64(value, field->name, member, NULL);
+    case FIELD_TOKENS:
+        return read_tokens(call, value, field->name, member, companion);
+    default:
+        return read_bias(call, value, member, companion);
+    }
+}
+
+bool read_params(call_scope *call, PyObject *object, nextok_params *params) {
+    static PyObject *keys[COUNT_OF(fields)];
+    *params = nextok_default_params();
+    for (size_t i = 0; i < COUNT_OF(fields); i++) {
+        PyObject *key = interned(fields[i].name, &keys[i]);
+        PyObject *value = key ? PyObject_GetAttr(object, key) : NULL;
+        if (!value) {
+            PyErr_Clear();
+            return REFUSE(PyExc_TypeError, "params is %.80R; it must be a nextok.Params", object);
+        }
+        const bool done = read_field(call, &fields[i], value, (char *)params);
+        Py_DECREF(value);
+        if (!done) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* ---- To Python ------------------------------------------------------------------------------ */
+
+/* The shortest decimal that is stored as this float, so that 0.7 comes back as 0.7. */
+static PyObject *shortest_float(float value) {
+    for (int digits = 1; digits <= 9; digits++) {
+        char *text = PyOS_double_to_string(value, 'g', digits, 0, NULL);
+        if (!text) {
+            return NULL;
+        }
+        const double decimal = PyOS_string_to_double(text, NULL, NULL);
+        PyMem_Free(text);
+        if ((float)decimal == value) {
+            return PyFloat_FromDouble(decimal);
+        }
+    }
+    return PyFloat_FromDouble(value);
+}
+
+PyObject *token_list(call_scope *call, const int32_t *tokens, size_t count) {
+    PyObject *list = call_hold(call, PyList_New((Py_ssize_t)count));
+    for (size_t i = 0; list && i < count; i++) {
+        PyObject *token = PyLong_FromLong(tokens[i]);
+        if (!token || PyList_SetItem(list, (Py_ssize_t)i, token) != 0) {
+            return NULL;
+        }
+    }
+    return list;
+}
+
+static PyObject *bias_dict(call_scope *call, const nextok_bias *entries, size_t count) {
+    PyObject *dict = call_hold(call, PyDict_New());
+    for (size_t i = 0; dict && i < count; i++) {
+        PyObject *token = call_hold(call, PyLong_FromLong(entries[i].token));
+        PyObject *value = token ? call_hold(call, shortest_float(entries[i].value)) : NULL;
+        if (!value || PyDict_SetItem(dict, token, value) != 0) {
+            return NULL;
+        }
+    }
+    return dict;
+}
+
+static PyObject *field_value(call_scope *call, const field *field, const char *params) {
+    const void *member = params + field->offset;
+    const void *companion = params + field->companion;
+    switch (field->kind) {
+    case FIELD_FLOAT:
+        return call_hold(call, shortest_float(*(const float *)member));
+    case FIELD_INT64:
+        return call_hold(call, PyLong_FromLongLong(*(const int64_t *)member));
+    case FIELD_CONVENTION:
+        return call_hold(call, PyUnicode_FromString(conventions.names[*(const int32_t *)member]));
+    case FIELD_SEED:
+        return call_hold(call, PyLong_FromUnsignedLongLong(*(const uint64_t *)member));
+    case FIELD_TOKENS: {
+        const size_t count = *(const size_t *)companion;
+        return count > 0 ? token_list(call, *(const int32_t *const *)member, count) : Py_None;
+    }
+    default:
+        return bias_dict(call, *(const nextok_bias *const *)member, *(const size_t *)companion);
+    }
+}
+
+PyObject *params_keywords(call_scope *call, const nextok_params *params) {
+    PyObject *keywords = call_hold(call, PyDict_New());
+    for (size_t i = 0; keywords && i < COUNT_OF(fields); i++) {
+        PyObject *value = field_value(call, &fields[i], (const char *)params);
+        if (!value || PyDict_SetItemString(keywords, fields[i].name, value) != 0) {
+            return NULL;
+        }
+    }
+    return keywords;
+}

@@ -1,0 +1,112 @@
+/* Single numbers and names. */
+#include "convert.h"
+
+#include <math.h>
+
+static const char *const convention_names[] = {
+    [NEXTOK_CONVENTION_VLLM] = "vllm",           [NEXTOK_CONVENTION_TRANSFORMERS] = "transformers",
+    [NEXTOK_CONVENTION_SGLANG] = "sglang",       [NEXTOK_CONVENTION_TOKENSPEED] = "tokenspeed",
+    [NEXTOK_CONVENTION_LLAMA_CPP] = "llama_cpp", [NEXTOK_CONVENTION_TENSTORRENT] = "tenstorrent",
+};
+static const char *const logprobs_mode_names[] = {
+    [NEXTOK_LOGPROBS_RAW] = "raw",
+    [NEXTOK_LOGPROBS_MASKED] = "masked",
+    [NEXTOK_LOGPROBS_SCALED] = "scaled",
+    [NEXTOK_LOGPROBS_PROCESSED] = "processed",
+};
+static const char *const stage_names[] = {
+    [NEXTOK_STAGE_KEPT] = "kept",
+    [NEXTOK_STAGE_EDITED] = "edited",
+    [NEXTOK_STAGE_PROBABILITIES] = "probabilities",
+};
+
+const choices conventions = {convention_names, COUNT_OF(convention_names)};
+const choices logprobs_modes = {logprobs_mode_names, COUNT_OF(logprobs_mode_names)};
+const choices stages = {stage_names, COUNT_OF(stage_names)};
+
+/* Replaces Python's own conversion error, which does not name the argument. */
+static bool refuse_number(PyObject *object, const char *name, const char *kind, const char *range) {
+    const bool overflowed = PyErr_ExceptionMatches(PyExc_OverflowError);
+    if (!overflowed && !PyErr_ExceptionMatches(PyExc_TypeError)) {
+        return false;
+    }
+    PyErr_Clear();
+    if (overflowed) {
+        return REFUSE(PyExc_ValueError, "%s is %.80R; it must fit in %s", name, object, range);
+    }
+    return REFUSE(PyExc_TypeError, "%s is %.80R; it must be %s", name, object, kind);
+}
+
+bool read_int64(PyObject *object, const char *name, int64_t *value) {
+    *value = PyLong_AsLongLong(object);
+    return *value != -1 || !PyErr_Occurred() ||
+           refuse_number(object, name, "an integer", "a signed 64-bit integer");
+}
+
+bool read_int32(PyObject *object, const char *name, int32_t *value) {
+    int64_t wide = 0;
+    if (!read_int64(object, name, &wide)) {
+        return false;
+    }
+    *value = (int32_t)wide;
+    return *value == wide ||
+           REFUSE(PyExc_ValueError, "%s is %R; it must fit in a signed 32-bit integer", name,
+                  object);
+}
+
+bool read_bits64(PyObject *object, const char *name, uint64_t *bits, bool *is_large) {
+    int overflow = 0;
+    *bits = (uint64_t)PyLong_AsLongLongAndOverflow(object, &overflow);
+    if (overflow) {
+        PyObject *integer = PyNumber_Index(object);
+        *bits = integer ? PyLong_AsUnsignedLongLong(integer) : UINT64_MAX;
+        Py_XDECREF(integer);
+        if (is_large) {
+            *is_large = true;
+        }
+    }
+    return *bits != UINT64_MAX || !PyErr_Occurred() ||
+           refuse_number(object, name, "an integer", "64 bits: [-2**63, 2**64)");
+}
+
+bool read_float(PyObject *object, const char *name, float *value) {
+    const double wide = PyFloat_AsDouble(object);
+    if (wide == -1.0 && PyErr_Occurred()) {
+        return refuse_number(object, name, "a number", "a float32");
+    }
+    *value = (float)wide;
+    return !isinf(*value) || isinf(wide) ||
+           REFUSE(PyExc_ValueError, "%s is %R; it must fit in a float32", name, object);
+}
+
+static bool refuse_choice(PyObject *object, const char *name, const choices *allowed) {
+    PyObject *listing = PyUnicode_FromFormat("'%s'", allowed->names[0]);
+    for (int32_t i = 1; listing && i < allowed->count; i++) {
+        PyObject *longer = PyUnicode_FromFormat("%U, '%s'", listing, allowed->names[i]);
+        Py_DECREF(listing);
+        listing = longer;
+    }
+    if (listing) {
+        PyErr_Format(PyUnicode_Check(object) ? PyExc_ValueError : PyExc_TypeError,
+                     "%s is %.80R; it must be one of %U", name, object, listing);
+        Py_DECREF(listing);
+    }
+    return false;
+}
+
+bool read_choice(PyObject *object, const char *name, const choices *allowed, int32_t *value) {
+    for (int32_t i = 0; i < allowed->count && PyUnicode_Check(object); i++) {
+        if (PyUnicode_CompareWithASCIIString(object, allowed->names[i]) == 0) {
+            *value = i;
+            return true;
+        }
+    }
+    return refuse_choice(object, name, allowed);
+}
+
+PyObject *interned(const char *name, PyObject **cache) {
+    if (!*cache) {
+        *cache = PyUnicode_InternFromString(name);
+    }
+    return *cache;
+}

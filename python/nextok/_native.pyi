@@ -1,0 +1,66 @@
+from typing import Any, TypeAlias, type_check_only
+
+from nextok._frameworks import Array, Shape
+from nextok._params import Params
+from nextok._results import Result
+from nextok._stateless import Settings
+
+VERSION: str
+MAX_TOP_LOGPROBS: int
+MAX_DRAFTS: int
+
+@type_check_only
+class Handle: ...
+
+# logits, slots, mask, mask_rows, logits_rows, positions, append
+_Batch: TypeAlias = tuple[Array, Array, Array, Array, Array, Array, Array]
+# drafts, draft_ends, parents, draft_probs
+_Drafts: TypeAlias = tuple[Array, Array, Array, Array]
+
+def backend_name(index: int, /) -> str | None: ...
+def shape(array: Array, name: str, /) -> Shape: ...
+
+# Returns the handle, its back end and its size in bytes.
+def create(
+    device: int,
+    vocab_size: int,
+    slots: int,
+    max_history: int,
+    max_logit_bias: int | None,
+    max_stop_tokens: int | None,
+    fallback_token: int,
+    backend: str | None,
+    threads: int | None,
+    /,
+) -> tuple[Handle, str, int]: ...
+def start(
+    handle: Handle, slot: int, params: Params | None, prompt: Array, output: Array, /
+) -> None: ...
+def start_many(
+    handle: Handle,
+    slots: tuple[int, ...],
+    params: tuple[Params | None, ...],
+    prompts: Array,
+    outputs: Array,
+    /,
+) -> None: ...
+def update(
+    handle: Handle, slot: int, params: Params | None, prompt: Array, output: Array, /
+) -> None: ...
+def fork(handle: Handle, src: int, dst: int, seed: int | None, /) -> None: ...
+def stop(handle: Handle, slot: int, /) -> None: ...
+
+# Returns the prompt, the output and the keywords of the Params.
+def history(handle: Handle, slot: int, /) -> tuple[list[int], list[int], dict[str, Any]]: ...
+def append(handle: Handle, slots: Array, tokens: Array, status: Array, /) -> None: ...
+def rewind(handle: Handle, slots: Array, n: Array, status: Array, /) -> None: ...
+def sample(owner: Handle | Settings, batch: _Batch, mode: str, result: Result, /) -> None: ...
+def score(
+    settings: Settings, batch: _Batch, tokens: Array, mode: str, result: Result, /
+) -> None: ...
+def process(
+    owner: Handle | Settings, batch: _Batch, stage: str, out: Array, status: Array, /
+) -> None: ...
+def verify(
+    handle: Handle, batch: _Batch, drafts: _Drafts, mode: str, result: Result, /
+) -> None: ...

@@ -1,0 +1,215 @@
+"""What a step returns, and the allocation of the arrays that the caller did not bring."""
+
+import dataclasses
+import enum
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nextok import _native
+from nextok._frameworks import Array, Shape, allocate, publish
+
+
+class Status(enum.IntFlag):
+    """Flags in a row's status. With any of the last three, the row failed: its token is the
+    fallback token, and nothing was appended."""
+
+    NAN = 1
+    INF = 2
+    TRUNCATED = 4
+    EMPTY = 8
+    BAD_SLOT = 16
+    BAD_INPUT = 32
+
+
+_CAUSES = {
+    Status.NAN: "some allowed logits were NaN",
+    Status.INF: "some allowed logits were +inf",
+    Status.TRUNCATED: "a penalty needed a token that the history had dropped",
+    Status.EMPTY: "no token could be drawn",
+    Status.BAD_SLOT: "the slot is out of range, not started, or repeated where a row appends",
+    Status.BAD_INPUT: "an index, token id or parameter in an array is invalid",
+}
+
+
+class StatusError(RuntimeError):
+    """Some rows have flags. `rows` maps each one's index to its `Status`."""
+
+    _MOST_ROWS_NAMED = 8
+
+    def __init__(self, rows: dict[int | Shape, Status]) -> None:
+        super().__init__(rows)
+        self.rows = rows
+
+    def __str__(self) -> str:
+        lines = [
+            f"row {row}: " + ", ".join(f"{flag.name} ({_CAUSES[flag]})" for flag in status)
+            for row, status in list(self.rows.items())[: self._MOST_ROWS_NAMED]
+        ]
+        if len(lines) < len(self.rows):
+            lines.append(f"and {len(self.rows) - len(lines)} more rows")
+        return "; ".join(lines)
+
+
+@dataclasses.dataclass(slots=True, kw_only=True, eq=False)
+class Result:
+    """A step's arrays, of the logits' kind and on their device; None where not asked for.
+
+    Passed as `out=`, its arrays are filled, and those that are asked for but missing are added.
+
+    Attributes:
+        tokens: [rows] The drawn tokens. From `verify`, [requests, K + 1], padded with -1.
+        status: [rows] 0 or `Status` flags.
+        logprob: [rows] The token's log-probability.
+        rank: [rows] The token's rank; 1 is first.
+        top_tokens: [rows, n] The leading tokens; unfilled entries are -1.
+        top_logprobs: [rows, n] Their log-probabilities; unfilled entries are -inf.
+        entropy: [rows] In nats.
+        kept_count: [rows] How many tokens could have been drawn.
+        kept_mask: [rows, ceil(vocab_size / 32)] Those tokens, as a grammar mask.
+        accepted: [requests] How many drafts `verify` accepted.
+        path: [requests, K] Which ones, in order, padded with -1.
+    """
+
+    tokens: Array = None
+    status: Array = None
+    logprob: Array = None
+    rank: Array = None
+    top_tokens: Array = None
+    top_logprobs: Array = None
+    entropy: Array = None
+    kept_count: Array = None
+    kept_mask: Array = None
+    accepted: Array = None
+    path: Array = None
+
+    def raise_for_status(self) -> None:
+        """Raises `StatusError` if any row has any flag. On CUDA this waits for the device."""
+        if self.status is None:
+            raise ValueError("status is None; no call has filled this Result")
+        status = np.asarray(self.status.tolist())
+        if status.any():
+            indices = [tuple(index) for index in np.argwhere(status).tolist()]
+            raise StatusError({i if i[1:] else i[0]: Status(int(status[i])) for i in indices})
+
+
+# The arrays that each call always gives.
+SAMPLE_ARRAYS = ("tokens", "status")
+SCORE_ARRAYS = ("status",)
+VERIFY_ARRAYS = ("tokens", "status", "accepted", "path")
+
+
+class Layout(NamedTuple):
+    """What decides the kind and shapes of a call's results."""
+
+    like: Array
+    rows: Shape  # the axes of `status`
+    vocab_size: int
+    max_drafts: int | None = None
+
+    def allocate(self, name: str, logprobs: int) -> Array:
+        shape = self.rows
+        if self.max_drafts is not None and name not in ("status", "accepted"):
+            shape += (self.max_drafts if name == "path" else self.max_drafts + 1,)
+        if name in ("top_tokens", "top_logprobs"):
+            shape += (logprobs,)
+        elif name == "kept_mask":
+            shape += (-(-self.vocab_size // 32),)
+        is_real = name in ("logprob", "top_logprobs", "entropy")
+        return allocate(self.like, shape, "float32" if is_real else "int32")
+
+
+def shape_of(array: Array, name: str) -> Shape:
+    shape = getattr(array, "shape", None)
+    return _native.shape(array, name) if shape is None else tuple(shape)
+
+
+def step_layout(logits: Array, logits_rows: Array, vocab_size: int | None) -> Layout:
+    """A result for each row of logits. Shapes that make no sense are the library's to refuse."""
+    shape = shape_of(logits, "logits")
+    rows = shape[:-1] if logits_rows is None else shape_of(logits_rows, "logits_rows")
+    width = shape[-1] if shape else 0
+    if isinstance(vocab_size, int | np.integer) and 0 < vocab_size < width:
+        width = int(vocab_size)
+    return Layout(logits, rows or (1,), width)
+
+
+def checked_count(value: Any, name: str, limit: int) -> int:
+    """A count that sizes an allocation, and so cannot wait for the library's checks."""
+    if type(value) is not int and not isinstance(value, np.integer):
+        raise TypeError(f"{name} is {value!r}; it must be None or an integer")
+    if not 0 <= value <= limit:
+        raise ValueError(f"{name} is {value}; it must be in [0, {limit}]")
+    return int(value)
+
+
+def _check_top_width(out: Result, logprobs: int) -> None:
+    if out.top_tokens is not None:
+        shape = shape_of(out.top_tokens, "out.top_tokens")
+        if shape[-1:] != (logprobs,):
+            raise ValueError(
+                f"out.top_tokens has shape {shape}; logprobs={logprobs} needs as many columns"
+            )
+
+
+def collect(
+    call: Callable[[Result], None],
+    layout: Callable[[], Layout],
+    out: Result | None,
+    names: tuple[str, ...],
+    logprobs: int | None = None,
+    entropy: bool = False,
+    kept: bool = False,
+) -> Result:
+    """Runs `call` on a Result that has every array asked for."""
+    if out is None:
+        out = Result()
+    elif not isinstance(out, Result):
+        raise TypeError(f"out is a {type(out).__name__}; it must be a nextok.Result")
+    if logprobs is not None:
+        logprobs = checked_count(logprobs, "logprobs", _native.MAX_TOP_LOGPROBS)
+        _check_top_width(out, logprobs)
+        names += ("logprob", "rank", "top_tokens", "top_logprobs")
+    if entropy:
+        names += ("entropy",)
+    if kept:
+        names += ("kept_count", "kept_mask")
+    for name in names:
+        if getattr(out, name) is None:
+            _add_and_call(call, layout(), out, names, logprobs or 0)
+            return out
+    call(out)
+    return out
+
+
+def _add_and_call(
+    call: Callable[[Result], None],
+    layout: Layout,
+    out: Result,
+    names: tuple[str, ...],
+    logprobs: int,
+) -> None:
+    missing = [name for name in names if getattr(out, name) is None]
+    try:
+        for name in missing:
+            setattr(out, name, layout.allocate(name, logprobs))
+        call(out)
+    except BaseException:
+        # Arrays shaped for a refused call would spoil the next one.
+        for name in missing:
+            setattr(out, name, None)
+        raise
+    for name in missing:
+        setattr(out, name, publish(getattr(out, name)))
+
+
+def collect_values(
+    call: Callable[[Array], None], layout: Callable[[], Layout], out: Array
+) -> Array:
+    """Runs `call` on `out`, or on a new float32 array with a value for each token of each row."""
+    if out is None:
+        like, rows, vocab_size, _ = layout()
+        out = allocate(like, (*rows, vocab_size), "float32")
+    call(out)
+    return publish(out)

@@ -1,0 +1,311 @@
+"""The sampler and its slots."""
+
+import operator
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nextok import _frameworks, _native, _results
+from nextok._frameworks import Array
+from nextok._params import Params, as_tuple
+from nextok._results import Layout, Result, shape_of, step_layout
+
+
+@dataclass(frozen=True, slots=True)
+class History:
+    """A slot's request. `start(slot, h.params, h.prompt, h.output)` resumes it exactly."""
+
+    prompt: list[int]
+    output: list[int]
+    params: Params
+
+
+def _cuda_ordinal(device: object) -> int | None:
+    """None for the CPU."""
+    match = re.fullmatch(r"(cpu|cuda)(?::([0-9]{1,4}))?", str(device))
+    if not match:
+        raise ValueError(f"device is {device!r}; it must be 'cpu', 'cuda' or 'cuda:N'")
+    if match[1] == "cpu":
+        return None
+    return int(match[2]) if match[2] else _frameworks.current_device()
+
+
+def _token_lists(lists: Array) -> Array:
+    """A tuple with a list for each request, or else the padded array or None that was given."""
+    return tuple(lists) if isinstance(lists, Sequence) else lists
+
+
+class Sampler:
+    """Slots, each holding one request's parameters and history, and the step that draws from them.
+
+    Arrays are anything with DLPack, or plain numbers and lists. On CUDA, calls go on the current
+    stream and do not wait for the device. Threads may share a sampler: their calls take turns.
+
+    Args:
+        vocab_size: Columns of the logits past it are padding.
+        slots: How many requests can run at once.
+        max_history: How many tokens of prompt + output a slot holds; older ones drop out.
+        device: "cpu", "cuda", "cuda:N" or a torch.device.
+        backend: One of `backends()`; by default the fastest for the device.
+        threads: The most CPU threads that a call uses; by default, as many as there are CPUs.
+        fallback_token: What padding rows and failed rows give.
+        max_logit_bias: How many biases a slot can hold; by default 1,024.
+        max_stop_tokens: How many stop tokens a slot can hold; by default 256.
+    """
+
+    def __init__(
+        self,
+        vocab_size: int,
+        slots: int = 1,
+        max_history: int = 8192,
+        device: object = "cpu",
+        *,
+        backend: str | None = None,
+        threads: int | None = None,
+        fallback_token: int = 0,
+        max_logit_bias: int | None = None,
+        max_stop_tokens: int | None = None,
+    ) -> None:
+        ordinal = _cuda_ordinal(device)
+        self._handle, self._backend, self._memory_size = _native.create(
+            0 if ordinal is None else 1 + ordinal,  # NEXTOK_CPU or NEXTOK_CUDA(ordinal)
+            vocab_size,
+            slots,
+            max_history,
+            max_logit_bias,
+            max_stop_tokens,
+            fallback_token,
+            backend,
+            threads,
+        )
+        self._device = "cpu" if ordinal is None else f"cuda:{ordinal}"
+        self._vocab_size = operator.index(vocab_size)
+        self._slots = operator.index(slots)
+        self._max_history = operator.index(max_history)
+
+    @property
+    def vocab_size(self) -> int:
+        return self._vocab_size
+
+    @property
+    def slots(self) -> int:
+        return self._slots
+
+    @property
+    def max_history(self) -> int:
+        return self._max_history
+
+    @property
+    def device(self) -> str:
+        """Either "cpu" or "cuda:N"."""
+        return self._device
+
+    @property
+    def backend(self) -> str:
+        return self._backend
+
+    @property
+    def memory_size(self) -> int:
+        """The bytes that the sampler holds on its device."""
+        return self._memory_size
+
+    def __repr__(self) -> str:
+        return (
+            f"Sampler(vocab_size={self.vocab_size}, slots={self.slots}, "
+            f"max_history={self.max_history}, device={self.device!r}, backend={self.backend!r})"
+        )
+
+    def __reduce__(self) -> str:
+        raise TypeError("a Sampler cannot be copied or pickled; save each slot's history()")
+
+    def start(
+        self, slot: int, params: Params | None = None, prompt: Array = None, output: Array = None
+    ) -> None:
+        """Starts a request, leaving nothing of the slot's last one. Negative ids are padding."""
+        _native.start(self._handle, slot, params, prompt, output)
+
+    def start_many(
+        self,
+        slots: Array,
+        params: Params | Sequence[Params | None] | None = None,
+        prompts: Array = None,
+        outputs: Array = None,
+    ) -> None:
+        """Starts a request in each of `slots`, or none of them if one is refused.
+
+        `params` is one for all or one each. `prompts` and `outputs` are sequences of token lists,
+        or 2-D arrays padded with -1.
+        """
+        slots = as_tuple(slots, "slots", "a list of slots")
+        each = tuple(params) if isinstance(params, Sequence) else (params,) * len(slots)
+        _native.start_many(self._handle, slots, each, _token_lists(prompts), _token_lists(outputs))
+
+    def update(
+        self, slot: int, params: Params | None = None, prompt: Array = None, output: Array = None
+    ) -> None:
+        """Replaces what is given and keeps the rest, the seed too unless `params` has one."""
+        _native.update(self._handle, slot, params, prompt, output)
+
+    def fork(self, src: int, dst: int, seed: int | None = None) -> None:
+        """Copies a running request into another slot, with a fresh seed unless given one."""
+        _native.fork(self._handle, src, dst, seed)
+
+    def stop(self, slot: int) -> None:
+        """Ends the slot's request, if it has one."""
+        _native.stop(self._handle, slot)
+
+    def history(self, slot: int) -> History:
+        """Reads a running request, with the seed in use. On CUDA this waits for the device."""
+        prompt, output, keywords = _native.history(self._handle, slot)
+        return History(prompt, output, Params(**keywords))
+
+    def append(self, slots: Array, tokens: Array, *, status: Array = None) -> None:
+        """Appends tokens that were chosen elsewhere: [rows] or [rows, n], padded with -1.
+
+        With a single slot as an int, `tokens` is that slot's token or list of tokens. A bad value
+        on the host raises. One on a GPU leaves its slot as it was and is flagged in `status`.
+        """
+        _native.append(self._handle, slots, tokens, status)
+
+    def rewind(self, slots: Array, n: Array, *, status: Array = None) -> None:
+        """Drops each slot's last `n` output tokens, or all if it has fewer. Fails as `append`."""
+        _native.rewind(self._handle, slots, n, status)
+
+    def sample(
+        self,
+        logits: Array,
+        slots: Array,
+        mask: Array = None,
+        positions: Array = None,
+        append: Array = True,
+        logprobs: int | None = None,
+        logprobs_mode: str = "raw",
+        *,
+        mask_rows: Array = None,
+        logits_rows: Array = None,
+        entropy: bool = False,
+        kept: bool = False,
+        out: Result | None = None,
+    ) -> Result:
+        """Draws a token for each row and appends it to the row's slot.
+
+        Args:
+            logits: [rows, >= vocab_size] or one row; float32, float16 or bfloat16. Never written.
+            slots: [rows]; -1 marks a padding row.
+            mask: [rows, words] of int32; bit t % 32 of word t // 32 allows token t.
+            positions: Keys the noise instead of the output's length; one value, or one a row.
+            append: Whether the token joins the history; one value, or one a row.
+            logprobs: Also give the token's logprob and rank, and this many leading tokens.
+            logprobs_mode: What those describe: "raw", "masked", "scaled" or "processed".
+            mask_rows: Which row of `mask` each row uses; -1 for none.
+            logits_rows: Which row of `logits` each row reads.
+            entropy: Also give the entropy of what `logprobs_mode` describes.
+            kept: Also give the tokens that could have been drawn.
+            out: The arrays to fill.
+        """
+        batch = (logits, slots, mask, mask_rows, logits_rows, positions, append)
+        return _results.collect(
+            lambda result: _native.sample(self._handle, batch, logprobs_mode, result),
+            lambda: step_layout(logits, logits_rows, self._vocab_size),
+            out,
+            _results.SAMPLE_ARRAYS,
+            logprobs,
+            entropy,
+            kept,
+        )
+
+    def process(
+        self,
+        logits: Array,
+        slots: Array,
+        mask: Array = None,
+        *,
+        mask_rows: Array = None,
+        logits_rows: Array = None,
+        edits_only: bool = False,
+        out: Array = None,
+        status: Array = None,
+    ) -> Array:
+        """Gives edited logits / temperature, and -inf for tokens that are not kept.
+
+        Nothing is drawn or appended. `edits_only` stops before the temperature and the cuts. The
+        result is a new float32 [rows, vocab_size] or else `out`, which may be the logits
+        themselves. `status` receives the rows' flags.
+        """
+        batch = (logits, slots, mask, mask_rows, logits_rows, None, None)
+        stage = "edited" if edits_only else "kept"
+        return _results.collect_values(
+            lambda values: _native.process(self._handle, batch, stage, values, status),
+            lambda: step_layout(logits, logits_rows, self._vocab_size),
+            out,
+        )
+
+    def verify(
+        self,
+        logits: Array,
+        slots: Array,
+        drafts: Array,
+        mask: Array = None,
+        draft_probs: Array = None,
+        parents: Array = None,
+        logprobs: int | None = None,
+        logprobs_mode: str = "raw",
+        *,
+        draft_ends: Array = None,
+        max_drafts: int | None = None,
+        mask_rows: Array = None,
+        positions: Array = None,
+        entropy: bool = False,
+        kept: bool = False,
+        out: Result | None = None,
+    ) -> Result:
+        """Emits and appends each request's accepted drafts and one more token.
+
+        Without `draft_probs` these are the very tokens that `sample` would give, step by step.
+        Arguments that are not listed here are those of `sample`.
+
+        Args:
+            logits: [requests, K + 1, vocab], or flat; ragged, [drafts + requests, vocab].
+            slots: [requests].
+            drafts: [requests, K], padded with -1; ragged, [drafts].
+            mask: A row for each row of logits.
+            draft_probs: Like `drafts`, by vocab: what each was drawn from. For chains only.
+            parents: Like `drafts`: the draft that each follows in a tree, or -1.
+            draft_ends: [requests] The running total of drafts. Selects the ragged layout.
+            max_drafts: K in the ragged layout. Needed only if `draft_ends` is on a GPU and
+                `out.tokens` is not given.
+        """
+        batch = (logits, slots, mask, mask_rows, None, positions, None)
+        speculation = (drafts, draft_ends, parents, draft_probs)
+
+        def layout() -> Layout:
+            requests = shape_of(slots, "slots")[:1] or (1,)
+            most = _most_drafts(drafts, draft_ends, max_drafts, out)
+            return Layout(logits, requests, self._vocab_size, most)
+
+        return _results.collect(
+            lambda result: _native.verify(self._handle, batch, speculation, logprobs_mode, result),
+            layout,
+            out,
+            _results.VERIFY_ARRAYS,
+            logprobs,
+            entropy,
+            kept,
+        )
+
+
+def _most_drafts(drafts: Array, ends: Array, max_drafts: int | None, out: Result | None) -> int:
+    """K, which sizes the results of `verify`."""
+    if max_drafts is not None:
+        return _results.checked_count(max_drafts, "max_drafts", _native.MAX_DRAFTS)
+    if ends is None:
+        return (0, *shape_of(drafts, "drafts"))[-1]
+    if out is not None and out.tokens is not None:
+        return max((0, *shape_of(out.tokens, "out.tokens"))[-1] - 1, 0)
+    if _frameworks.is_on_cuda(ends):
+        raise ValueError("max_drafts is None; it must be given when draft_ends is on a GPU")
+    _native.shape(ends, "draft_ends")  # refuses by name what is not an array of numbers
+    counts = np.diff(np.asarray(ends).astype(np.int64).ravel(), prepend=0)
+    return min(int(counts.max(initial=0)), _native.MAX_DRAFTS)
