@@ -12,6 +12,17 @@ if(NEXTOK_HAS_CUDA)
   target_link_libraries(nextok-bench PRIVATE CUDA::cudart_static)
 endif()
 
-# The rivals are driven from Python, which loads their inputs from this module.
-add_library(workload MODULE)
-target_link_libraries(workload PRIVATE bench_workload)
+# The rivals are driven from Python, which loads their inputs from this library.
+add_library(workload SHARED $<TARGET_OBJECTS:bench_workload>)
+target_include_directories(workload PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(workload PRIVATE m)
+add_custom_target(bench-programs DEPENDS nextok-bench workload)
+
+find_path(LLAMA_INCLUDE_DIR llama.h)
+find_library(LLAMA_LIBRARY llama)
+if(LLAMA_INCLUDE_DIR AND LLAMA_LIBRARY)
+  add_library(llama_rival MODULE llama_rival.c)
+  target_include_directories(llama_rival SYSTEM PRIVATE ${LLAMA_INCLUDE_DIR})
+  target_link_libraries(llama_rival PRIVATE workload ${LLAMA_LIBRARY})
+  add_dependencies(bench-programs llama_rival)
+endif()

@@ -54,8 +54,8 @@ struct stage {
     float *logprob, *top_logprobs;
 };
 
-/* Loads a case into *s, which is first replaced if it is NULL or has another shape. */
-void stage_load(stage **s, const stage_config *config, const bench_case *c, int rows);
+/* Loads a case into *place, which is first replaced if it is NULL or has another shape. */
+void stage_load(stage **place, const stage_config *config, const bench_case *c, int rows);
 void stage_destroy(stage *s);
 
 /* Starts every slot afresh, with the seeds of this round. */

@@ -24,15 +24,17 @@ __attribute__((target_clones("avx512f", "avx2", "default")))
 static int32_t
 row_maximum(const char *row, size_t bytes) {
     int32_t lanes[LANES] = {0};
-    for (size_t at = 0; at + sizeof lanes <= bytes; at += sizeof lanes)
+    for (size_t at = 0; at + sizeof lanes <= bytes; at += sizeof lanes) {
         for (size_t lane = 0; lane < LANES; lane++) {
             int32_t word;
             memcpy(&word, row + at + lane * sizeof word, sizeof word);
             lanes[lane] = word > lanes[lane] ? word : lanes[lane];
         }
+    }
     int32_t maximum = 0;
-    for (size_t lane = 0; lane < LANES; lane++)
+    for (size_t lane = 0; lane < LANES; lane++) {
         maximum = lanes[lane] > maximum ? lanes[lane] : maximum;
+    }
     return maximum;
 }
 
@@ -44,8 +46,9 @@ typedef struct floor_run {
 
 static void read_rows(floor_run *run) {
     const stage *s = run->stage;
-    for (int row = run->next_row++; row < s->steps * s->rows; row = run->next_row++)
+    for (int row = run->next_row++; row < s->steps * s->rows; row = run->next_row++) {
         run->sink = row_maximum(s->logits + row * s->row_bytes, s->row_bytes);
+    }
 }
 
 static void *help_read_rows(void *argument) {
@@ -61,17 +64,21 @@ static double time_floor(const stage *s) {
     int helpers = (s->config.threads < s->rows ? s->config.threads : s->rows) - 1;
     pthread_t *threads = bench_alloc(helpers * sizeof *threads);
     pthread_barrier_init(&run.barrier, NULL, helpers + 1);
-    for (int i = 0; i < helpers; i++)
-        if (pthread_create(&threads[i], NULL, help_read_rows, &run))
+    for (int i = 0; i < helpers; i++) {
+        if (pthread_create(&threads[i], NULL, help_read_rows, &run)) {
             bench_fail("--threads", "cannot start so many");
+        }
+    }
     pthread_barrier_wait(&run.barrier);
     double start = now_us();
     read_rows(&run);
-    if (helpers)
+    if (helpers) {
         pthread_barrier_wait(&run.barrier);
+    }
     double elapsed = now_us() - start;
-    for (int i = 0; i < helpers; i++)
+    for (int i = 0; i < helpers; i++) {
         pthread_join(threads[i], NULL);
+    }
     pthread_barrier_destroy(&run.barrier);
     free(threads);
     return elapsed;
@@ -79,8 +86,9 @@ static double time_floor(const stage *s) {
 
 static double time_steps(stage *s) {
     double start = now_us();
-    for (int step = 0; step < s->steps; step++)
+    for (int step = 0; step < s->steps; step++) {
         stage_step(s, step);
+    }
     return now_us() - start;
 }
 
@@ -94,14 +102,16 @@ static timing cpu_time(stage *s, double seconds) {
     stage_restart(s, 0);
     int rounds = (int)fmax(1, fmin(MAX_ROUNDS, seconds * 1e6 / MIN_PASSES / time_steps(s)));
     timing best[MAX_ROUNDS];
-    for (int round = 0; round < rounds; round++)
+    for (int round = 0; round < rounds; round++) {
         best[round] = (timing){INFINITY, INFINITY};
-    for (int pass = 0; pass < MIN_PASSES || now_us() < deadline; pass++)
+    }
+    for (int pass = 0; pass < MIN_PASSES || now_us() < deadline; pass++) {
         for (int round = 0; round < rounds; round++) {
             stage_restart(s, round);
             best[round].floor = fmin(best[round].floor, time_floor(s));
             best[round].nextok = fmin(best[round].nextok, time_steps(s));
         }
+    }
     timing mean = {0, 0};
     for (int round = 0; round < rounds; round++) {
         mean.nextok += best[round].nextok / (rounds * s->steps);
@@ -113,8 +123,9 @@ static timing cpu_time(stage *s, double seconds) {
 static const char *cpu_open(void) {
     static char name[128] = "CPU";
     FILE *file = fopen("/proc/cpuinfo", "r");
-    if (!file)
+    if (!file) {
         return name;
+    }
     char line[256];
     while (fgets(line, sizeof line, file) && sscanf(line, "model name : %127[^\n\"]", name) != 1) {
     }

@@ -23,8 +23,9 @@ static cudaStream_t stream;
 static cudaEvent_t began, ended;
 
 static void check(cudaError_t error, const char *call) {
-    if (error != cudaSuccess)
+    if (error != cudaSuccess) {
         bench_fail(call, cudaGetErrorString(error));
+    }
 }
 
 /* The maximum of each row's 32-bit words as integers, which costs what a float maximum does. A row
@@ -38,21 +39,25 @@ static __global__ void __launch_bounds__(THREADS)
          at += gridDim.x * THREADS * LOADS) {
         int4 words[LOADS];
 #pragma unroll
-        for (int i = 0; i < LOADS; i++)
+        for (int i = 0; i < LOADS; i++) {
             words[i] = __ldg(row + min(at + i * THREADS, last));
+        }
 #pragma unroll
-        for (int i = 0; i < LOADS; i++)
+        for (int i = 0; i < LOADS; i++) {
             maximum = max(maximum, max(max(words[i].x, words[i].y), max(words[i].z, words[i].w)));
+        }
     }
     __shared__ int warps[THREADS / 32];
     maximum = __reduce_max_sync(~0U, maximum);
-    if (threadIdx.x % 32 == 0)
+    if (threadIdx.x % 32 == 0) {
         warps[threadIdx.x / 32] = maximum;
+    }
     __syncthreads();
     if (threadIdx.x < 32) {
         maximum = __reduce_max_sync(~0U, warps[threadIdx.x % (THREADS / 32)]);
-        if (threadIdx.x == 0)
+        if (threadIdx.x == 0) {
             atomicMax(maxima + blockIdx.y, maximum);
+        }
     }
 }
 
@@ -86,8 +91,9 @@ static double time_graph(stage *s, cudaGraphExec_t graph, bool restart, double s
     float ms[MAX_REPLAYS];
     int count = 0;
     for (; count < MIN_REPLAYS || (count < MAX_REPLAYS && now_us() < deadline); count++) {
-        if (restart)
+        if (restart) {
             stage_restart(s, count);
+        }
         hold<<<1, 1, 0, stream>>>(200000);
         CHECK(cudaEventRecord(began, stream));
         CHECK(cudaGraphLaunch(graph, stream));
@@ -106,10 +112,11 @@ static double time_floor(stage *s, double seconds) {
     double best = INFINITY;
     for (size_t i = 0; i < sizeof splits / sizeof *splits; i++) {
         begin_capture();
-        for (int step = 0; step < s->steps; step++)
+        for (int step = 0; step < s->steps; step++) {
             row_maximum<<<dim3(splits[i], s->rows), THREADS, 0, stream>>>(
                 s->logits + (size_t)(step % s->buffers) * s->rows * s->row_bytes, s->row_bytes,
                 s->rank);
+        }
         cudaGraphExec_t graph = end_capture();
         best = fmin(best, time_graph(s, graph, false, seconds / 4));
         CHECK(cudaGraphExecDestroy(graph));
@@ -128,8 +135,9 @@ static timing gpu_time(stage *s, double seconds) {
         stage_restart(s, 0);
         stage_step(s, 0); /* loads the kernels */
         begin_capture();
-        for (int step = 0; step < s->steps; step++)
+        for (int step = 0; step < s->steps; step++) {
             stage_step(s, step);
+        }
         *graph = end_capture();
     }
     timing result = {time_graph(s, *graph, true, seconds), timer->floor};
@@ -138,9 +146,11 @@ static timing gpu_time(stage *s, double seconds) {
 
 static void gpu_forget(stage *s) {
     gpu_timer *timer = (gpu_timer *)s->timer;
-    for (int i = 0; timer && i < STAGE_SIGNATURES; i++)
-        if (timer->graphs[i])
+    for (int i = 0; timer && i < STAGE_SIGNATURES; i++) {
+        if (timer->graphs[i]) {
             CHECK(cudaGraphExecDestroy(timer->graphs[i]));
+        }
+    }
     free(timer);
 }
 

@@ -48,18 +48,20 @@ static double parse_number(const char *option, const char *text, double least, d
 static void parse_rows(options *o, char *text) {
     o->row_counts = 0;
     for (char *item = strtok(text, ","); item; item = strtok(NULL, ",")) {
-        if (o->row_counts == MAX_ROW_COUNTS)
+        if (o->row_counts == MAX_ROW_COUNTS) {
             bench_fail("--rows", "takes at most 8 numbers");
+        }
         o->rows[o->row_counts++] = (int)parse_number("--rows", item, 1, MAX_ROWS);
     }
 }
 
 static nextok_dtype parse_dtype(const char *text) {
-    for (int dtype = NEXTOK_F32; dtype <= NEXTOK_BF16; dtype++)
-        if (strcmp(text, DTYPES[dtype]) == 0)
+    for (int dtype = NEXTOK_F32; dtype <= NEXTOK_BF16; dtype++) {
+        if (strcmp(text, DTYPES[dtype]) == 0) {
             return (nextok_dtype)dtype;
+        }
+    }
     bench_fail(text, "--dtype must be f32, f16 or bf16");
-    return NEXTOK_ABSENT;
 }
 
 static void apply_defaults(options *o) {
@@ -67,18 +69,59 @@ static void apply_defaults(options *o) {
 #ifdef BENCH_HAS_GPU
     o->stage.platform = gpu ? &GPU_PLATFORM : &CPU_PLATFORM;
 #else
-    if (gpu)
+    if (gpu) {
         bench_fail("--backend cuda", "this program was built without CUDA");
+    }
     o->stage.platform = &CPU_PLATFORM;
 #endif
-    if (!o->stage.dtype)
+    if (!o->stage.dtype) {
         o->stage.dtype = gpu ? NEXTOK_BF16 : NEXTOK_F32;
-    if (o->seconds == 0)
+    }
+    if (o->seconds == 0) {
         o->seconds = gpu ? 0.02 : 0.1;
+    }
     if (!o->row_counts) {
         memcpy(o->rows, (int[]){1, 32, 256}, 3 * sizeof(int));
         o->row_counts = gpu ? 3 : 1;
         o->own_rows = gpu;
+    }
+}
+
+static void set_option(options *o, int name, char *text) {
+    switch (name) {
+    case 'b':
+        o->stage.backend = text;
+        break;
+    case 'c':
+        o->cases = text;
+        break;
+    case 'r':
+        parse_rows(o, text);
+        break;
+    case 'd':
+        o->stage.dtype = parse_dtype(text);
+        break;
+    case 'v':
+        o->vocab = (int)parse_number("--vocab", text, 1000, NEXTOK_MAX_VOCAB);
+        break;
+    case 't':
+        o->stage.threads = (int)parse_number("--threads", text, 1, 1024);
+        break;
+    case 's':
+        o->seconds = parse_number("--seconds", text, 0.001, 100);
+        break;
+    case 'R':
+        o->recording = text;
+        break;
+    case 'j':
+        o->json = text;
+        break;
+    case 'l':
+        o->list = true;
+        break;
+    default:
+        (void)fputs(USAGE, name == 'h' ? stdout : stderr);
+        exit(name != 'h');
     }
 }
 
@@ -90,31 +133,11 @@ static options parse_options(int argc, char **argv) {
         {"list", 0, NULL, 'l'},    {"help", 0, NULL, 'h'},      {NULL, 0, NULL, 0}};
     options o = {.stage.threads = 1, .vocab = STANDARD_VOCAB, .cases = ""};
     for (int name; (name = getopt_long(argc, argv, "", NAMES, NULL)) != -1;) {
-        if (name == 'b')
-            o.stage.backend = optarg;
-        else if (name == 'c')
-            o.cases = optarg;
-        else if (name == 'r')
-            parse_rows(&o, optarg);
-        else if (name == 'd')
-            o.stage.dtype = parse_dtype(optarg);
-        else if (name == 'v')
-            o.vocab = (int)parse_number("--vocab", optarg, 1000, NEXTOK_MAX_VOCAB);
-        else if (name == 't')
-            o.stage.threads = (int)parse_number("--threads", optarg, 1, 1024);
-        else if (name == 's')
-            o.seconds = parse_number("--seconds", optarg, 0.001, 100);
-        else if (name == 'R')
-            o.recording = optarg;
-        else if (name == 'j')
-            o.json = optarg;
-        else if (name == 'l')
-            o.list = true;
-        else
-            exit(fputs(USAGE, name == 'h' ? stdout : stderr) < 0 || name != 'h');
+        set_option(&o, name, optarg);
     }
-    if (optind < argc)
+    if (optind < argc) {
         bench_fail(argv[optind], "is not an option; see --help");
+    }
     apply_defaults(&o);
     return o;
 }
@@ -122,19 +145,22 @@ static options parse_options(int argc, char **argv) {
 static bool is_chosen(const options *o, const bench_case *c) {
     char list[1024];
     (void)snprintf(list, sizeof list, "%s", o->cases);
-    for (char *item = strtok(list, ","); item; item = strtok(NULL, ","))
-        if (strstr(c->name, item))
+    for (char *item = strtok(list, ","); item; item = strtok(NULL, ",")) {
+        if (strstr(c->name, item)) {
             return true;
+        }
+    }
     return !*o->cases;
 }
 
 /* The rows to run in a column of the table, or 0 to leave it empty. */
 static int rows_in_column(const options *o, const bench_case *c, int column) {
     int rows = o->rows[column];
-    if (c->group->rows)
+    if (c->group->rows) {
         return rows == c->group->rows || (o->own_rows && column == o->row_counts - 1)
                    ? c->group->rows
                    : 0;
+    }
     return c->group->logits == LOGITS_MIXED && rows % MIX_PERIOD ? 0 : rows;
 }
 
@@ -148,8 +174,9 @@ static timing time_start(stage *s) {
         s->config.platform->copy(&word, s->slots, sizeof word);
         best.nextok = fmin(best.nextok, now_us() - start);
     }
-    for (int step = 0; step < s->steps; step++) /* for stage_is_valid */
+    for (int step = 0; step < s->steps; step++) { /* for stage_is_valid */
         stage_step(s, step);
+    }
     return best;
 }
 
@@ -157,23 +184,15 @@ static void write_result(FILE *json, stage *s, timing t, bool valid) {
     static const char *const CALLS[] = {"sample", "verify", "score", "start"};
     static const char *separator = "";
     const bench_case *c = s->playing;
-    const bench_settings *p = &c->settings;
     (void)fprintf(json,
                   "%s\n{\"case\": \"%s\", \"rows\": %d, \"us\": %.2f, \"floor_us\": %.2f, "
                   "\"valid\": %d, \"backend\": \"%s\", \"call\": \"%s\", \"vocab\": %d, "
-                  "\"bytes\": %zu, \"buffers\": %d, \"slots\": %d, \"distinct_rows\": %d, "
-                  "\"mixed\": %d, \"draft_probs\": %d, \"agreeable\": %d, \"acceptance\": %.2f, ",
+                  "\"bytes\": %zu, \"buffers\": %d, \"slots\": %d, "
+                  "\"draft_probs\": %d, \"agreeable\": %d, \"acceptance\": %.2f}",
                   separator, c->name, s->rows, t.nextok, t.floor, valid,
                   nextok_sampler_backend(s->sampler), CALLS[c->group->call], s->vocab,
-                  s->rows * s->row_bytes, s->buffers, s->slot_count, c->distinct_rows,
-                  c->group->logits == LOGITS_MIXED, c->group->draft_probs, c->group->agreeable,
-                  c->group->call == CALL_VERIFY ? stage_acceptance(s) : 0);
-    (void)fprintf(json,
-                  "\"settings\": {\"temperature\": %g, \"top_k\": %d, \"top_p\": %g, "
-                  "\"min_p\": %g, \"repetition\": %g, \"frequency\": %g, \"presence\": %g, "
-                  "\"history\": %d, \"biases\": %d, \"allowed\": %g, \"logprobs\": %d}}",
-                  p->temperature, p->top_k, p->top_p, p->min_p, p->repetition, p->frequency,
-                  p->presence, p->history, p->biases, p->allowed, p->logprobs);
+                  s->rows * s->row_bytes, s->buffers, s->slot_count, c->group->draft_probs,
+                  c->group->agreeable, c->group->call == CALL_VERIFY ? stage_acceptance(s) : 0);
     separator = ",";
 }
 
@@ -182,16 +201,21 @@ static bool measure(const options *o, stage *s, FILE *json) {
     timing t = group->call == CALL_START ? time_start(s) : o->stage.platform->time(s, o->seconds);
     bool valid = stage_is_valid(s);
     printf(" |%8.1f", t.nextok);
-    if (t.floor > 0)
+    if (t.floor > 0) {
         printf("%5.0f%6.2f", (double)(s->rows * s->row_bytes) / t.nextok / 1e3, t.nextok / t.floor);
-    if (group->rows > 256)
+    }
+    if (group->rows > 256) {
         printf(" (%d rows)", group->rows);
-    if (group->call == CALL_VERIFY)
+    }
+    if (group->call == CALL_VERIFY) {
         printf(" (%.0f%% accepted)", 100 * stage_acceptance(s));
-    if (!valid)
+    }
+    if (!valid) {
         printf(" INVALID");
-    if (json)
+    }
+    if (json) {
         write_result(json, s, t, valid);
+    }
     return valid;
 }
 
@@ -201,18 +225,22 @@ static int run_case(const options *o, const bench_case *c, stage **stages, FILE 
     int printed = 0;
     for (int column = 0; column < o->row_counts; column++) {
         int rows = rows_in_column(o, c, column);
-        if (!rows)
+        if (!rows) {
             continue;
-        if (!printed)
+        }
+        if (!printed) {
             printf("%-28s", c->name);
-        for (; printed < column; printed++)
+        }
+        for (; printed < column; printed++) {
             printf(" |%19s", "");
+        }
         stage_load(&stages[column], &o->stage, c, rows);
         invalid += !measure(o, stages[column], json);
         printed++;
     }
-    if (printed)
+    if (printed) {
         printf("\n");
+    }
     (void)fflush(stdout);
     return invalid;
 }
@@ -232,57 +260,70 @@ static void report_memory(const options *o, FILE *json) {
     size_t dense = (size_t)o->vocab * (sizeof(int32_t) + sizeof(uint16_t));
     printf("A slot of 8192 tokens takes %zu bytes, %.1f%% of TokenSpeed's dense tables.\n", slot,
            100.0 * (double)slot / (double)dense);
-    if (json)
+    if (json) {
         (void)fprintf(json, "\"slot_bytes\": %zu, \"dense_slot_bytes\": %zu", slot, dense);
+    }
 }
 
 static int run(const options *o, FILE *json) {
     const char *hardware = o->stage.platform->open();
     printf("%s, %s, %d thread(s): microseconds a step, GB/s, times the read floor\n%-28s", hardware,
            DTYPES[o->stage.dtype], o->stage.threads, "rows");
-    for (int column = 0; column < o->row_counts; column++)
+    for (int column = 0; column < o->row_counts; column++) {
         printf(" |%19d", o->rows[column]);
+    }
     printf("\n");
-    if (json)
+    if (json) {
         (void)fprintf(json,
                       "{\"hardware\": \"%s\", \"dtype\": \"%s\", \"threads\": %d, \"results\": [",
                       hardware, DTYPES[o->stage.dtype], o->stage.threads);
+    }
     stage *stages[MAX_ROW_COUNTS] = {NULL};
     int invalid = 0;
-    for (int i = 0; workload_case(i); i++)
-        if (is_chosen(o, workload_case(i)))
+    for (int i = 0; workload_case(i); i++) {
+        if (is_chosen(o, workload_case(i))) {
             invalid += run_case(o, workload_case(i), stages, json);
+        }
+    }
     bool ran = false;
     for (int column = 0; column < o->row_counts; column++) {
         ran = ran || stages[column];
         stage_destroy(stages[column]);
     }
-    if (!ran)
+    if (!ran) {
         bench_fail(o->cases, "no such case runs with these rows; see --list");
-    if (json)
+    }
+    if (json) {
         (void)fputs("\n], ", json);
+    }
     report_memory(o, json);
-    if (json)
+    if (json) {
         (void)fputs("}\n", json);
+    }
     return invalid;
 }
 
 int main(int argc, char **argv) {
     options o = parse_options(argc, argv);
-    if (!workload_open(o.recording, o.vocab))
+    if (!workload_open(o.recording, o.vocab)) {
         bench_fail(o.recording, "cannot be read as a recording; make one with bench/record.py");
+    }
     if (o.list) {
-        for (int i = 0; workload_case(i); i++)
+        for (int i = 0; workload_case(i); i++) {
             puts(workload_case(i)->name);
+        }
         return 0;
     }
     FILE *json = o.json ? fopen(o.json, "w") : NULL;
-    if (o.json && !json)
+    if (o.json && !json) {
         bench_fail(o.json, "cannot be written");
+    }
     int invalid = run(&o, json);
-    if (json && fclose(json))
+    if (json && fclose(json)) {
         bench_fail(o.json, "cannot be written");
-    if (invalid)
+    }
+    if (invalid) {
         bench_fail("the results", "some are invalid");
+    }
     return 0;
 }

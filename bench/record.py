@@ -48,7 +48,6 @@ def record(name: str, file: BinaryIO) -> None:
         pad_token_id=tokenizer.pad_token_id,
     )
     outputs = generated.sequences[:, inputs.input_ids.shape[1] :]
-    # One row is timed on the first 16 rows alone, so early and late steps alternate.
     rows = [(request, step) for request in range(len(texts)) for step in RECORDED_STEPS]
     file.write(np.array([model.config.vocab_size, len(rows)], np.int32).tobytes())
     for request, step in rows:
@@ -62,6 +61,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Record real logits for the benchmark.")
     parser.add_argument("path", type=Path)
     path = parser.parse_args().path
+    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
     with partial.open("wb") as file:
         for name in MODELS:

@@ -14,8 +14,9 @@ enum {
 };
 
 void require_ok(nextok_error error) {
-    if (error != NEXTOK_OK)
+    if (error != NEXTOK_OK) {
         bench_fail("nextok refused a call", nextok_last_error());
+    }
 }
 
 /* ---- Views of the stage's memory ---- */
@@ -45,10 +46,12 @@ static nextok_batch batch_of(const stage *s, int step) {
     nextok_batch batch = nextok_default_batch();
     batch.stream = s->config.platform->stream();
     batch.logits = matrix(s, s->logits + first * s->row_bytes, s->config.dtype, s->rows, s->vocab);
-    if (s->playing->group->call != CALL_SCORE)
+    if (s->playing->group->call != CALL_SCORE) {
         batch.slots = integers(s, s->slots, buffer, requests(s));
-    if (s->playing->settings.allowed > 0)
+    }
+    if (s->playing->settings.allowed > 0) {
         batch.mask = matrix(s, s->mask + first * words, NEXTOK_U32, s->rows, words);
+    }
     return batch;
 }
 
@@ -103,8 +106,9 @@ static stage *stage_create(const stage *shape) {
     s->top_logprobs = alloc(result_bytes * TOP_N);
 
     int32_t *slots = bench_alloc(rows * 4);
-    for (size_t row = 0; row < rows; row++)
+    for (size_t row = 0; row < rows; row++) {
         slots[row] = (int32_t)(row % s->slot_count);
+    }
     s->config.platform->copy(s->slots, slots, rows * 4);
     free(slots);
     nextok_config config = config_of(s);
@@ -113,15 +117,17 @@ static stage *stage_create(const stage *shape) {
 }
 
 void stage_destroy(stage *s) {
-    if (!s)
+    if (!s) {
         return;
+    }
     s->config.platform->forget(s);
     nextok_sampler_destroy(s->sampler);
     void *memory[] = {s->logits,  s->mask,       s->slots,        s->draft_probs,
                       s->given,   s->tokens,     s->status,       s->accepted,
                       s->logprob, s->top_tokens, s->top_logprobs, s->rank};
-    for (size_t i = 0; i < sizeof memory / sizeof *memory; i++)
+    for (size_t i = 0; i < sizeof memory / sizeof *memory; i++) {
         s->config.platform->release(memory[i]);
+    }
     free(s);
 }
 
@@ -140,8 +146,9 @@ static void narrow(const float *values, int count, nextok_dtype dtype, uint16_t 
 
 static void make_logits(const stage *s, int row, void *out, float *scratch) {
     workload_logits(s->playing, row, s->config.dtype == NEXTOK_F32 ? out : scratch);
-    if (s->config.dtype != NEXTOK_F32)
+    if (s->config.dtype != NEXTOK_F32) {
         narrow(scratch, s->vocab, s->config.dtype, out);
+    }
 }
 
 static void make_mask(const stage *s, int row, void *out, float *scratch) {
@@ -175,8 +182,9 @@ static void draw_given_tokens(stage *s) {
     bool drafting = c->group->call == CALL_VERIFY;
     int count = drafting ? requests(s) * DRAFTS : s->rows;
     int32_t *logits_rows = bench_alloc((size_t)count * 4);
-    for (int i = 0; i < count; i++)
+    for (int i = 0; i < count; i++) {
         logits_rows[i] = drafting ? i + i / DRAFTS : i;
+    }
     /* A draft model that is hotter than the target is accepted about as often as real ones. */
     float temperature = c->settings.temperature * (c->group->agreeable ? 1.0F : 1.5F);
     nextok_config config = config_of(s);
@@ -184,22 +192,25 @@ static void draw_given_tokens(stage *s) {
     settings.config = &config;
     settings.temperature = nextok_scalar(&temperature, NEXTOK_F32);
     settings.top_k = nextok_scalar(&c->settings.top_k, NEXTOK_I32);
-    if (c->settings.top_p > 0)
+    if (c->settings.top_p > 0) {
         settings.top_p = nextok_scalar(&c->settings.top_p, NEXTOK_F32);
+    }
     settings.number_rows = 1;
     for (int step = 0; step < s->steps; step++) {
         nextok_batch batch = batch_of(s, step);
         batch.slots = (nextok_array){0};
-        if (drafting)
+        if (drafting) {
             batch.logits_rows = nextok_vector(logits_rows, NEXTOK_I32, NEXTOK_CPU, count);
+        }
         settings.seed = batch.positions = nextok_scalar(&step, NEXTOK_I32);
         nextok_results results = nextok_default_results();
         results.tokens = integers(s, s->given, step, count);
         require_ok(nextok_sample(&settings, &batch, &results));
-        if (drafting && step < s->buffers)
+        if (drafting && step < s->buffers) {
             require_ok(nextok_process(&settings, &batch, NEXTOK_STAGE_PROBABILITIES,
                                       matrix(s, draft_probs(s, step), NEXTOK_F32, count, s->vocab),
                                       (nextok_array){0}));
+        }
     }
     free(logits_rows);
 }
@@ -207,8 +218,9 @@ static void draw_given_tokens(stage *s) {
 static void pick_random_tokens(stage *s) {
     size_t count = (size_t)s->steps * s->rows;
     int32_t *tokens = bench_alloc(count * 4);
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count; i++) {
         tokens[i] = (int32_t)(bench_hash(i) % (uint64_t)s->vocab);
+    }
     s->config.platform->copy(s->given, tokens, count * 4);
     free(tokens);
 }
@@ -227,20 +239,24 @@ void stage_load(stage **place, const stage_config *config, const bench_case *c, 
     stage *s = *place;
     const bench_case *last = s->playing;
     s->playing = c;
-    if (!last || last->group->logits != c->group->logits || c->group->logits == LOGITS_MIXED)
+    if (!last || last->group->logits != c->group->logits || c->group->logits == LOGITS_MIXED) {
         fill(s, s->logits, s->row_bytes, make_logits);
+    }
     if (c->settings.allowed > 0) {
         size_t row_bytes = (size_t)mask_words(s->vocab) * 4;
-        if (!s->mask)
+        if (!s->mask) {
             s->mask = config->platform->alloc((size_t)s->buffers * rows * row_bytes);
+        }
         fill(s, s->mask, row_bytes, make_mask);
     }
-    if (c->group->draft_probs && !s->draft_probs)
+    if (c->group->draft_probs && !s->draft_probs) {
         s->draft_probs = config->platform->alloc((size_t)s->buffers * rows * s->vocab * 4);
-    if (c->group->draft_probs || (c->group->call == CALL_SCORE && c->group->agreeable))
+    }
+    if (c->group->draft_probs || (c->group->call == CALL_SCORE && c->group->agreeable)) {
         draw_given_tokens(s);
-    else if (c->group->call == CALL_SCORE)
+    } else if (c->group->call == CALL_SCORE) {
         pick_random_tokens(s);
+    }
 }
 
 /* ---- Playing ---- */
@@ -283,8 +299,9 @@ static int planned_acceptance(const stage *s, int step, int request) {
     uint64_t key = ((uint64_t)step * s->rows + request) * DRAFTS;
     int accepted = 0;
     while (accepted < DRAFTS &&
-           (s->playing->group->agreeable || bench_hash(key + accepted) % 100 < PERCENT_ACCEPTED))
+           (s->playing->group->agreeable || bench_hash(key + accepted) % 100 < PERCENT_ACCEPTED)) {
         accepted++;
+    }
     return accepted;
 }
 
@@ -301,16 +318,18 @@ static void decode_drafts(stage *s, int step) {
         }
         nextok_batch batch = batch_of(s, step);
         batch.logits_rows = nextok_vector(rows, NEXTOK_I32, NEXTOK_CPU, count);
-        if (batch.mask.data)
+        if (batch.mask.data) {
             batch.mask_rows = batch.logits_rows;
+        }
         batch.append = nextok_vector(appends, NEXTOK_BOOL, NEXTOK_CPU, count);
         nextok_results results = nextok_default_results();
         results.tokens = integers(s, s->tokens, step, count);
         require_ok(nextok_sampler_sample(s->sampler, &batch, &results));
         int32_t *tokens = download(s, results.tokens.data, count);
-        for (int i = 0; i < count && depth < DRAFTS; i++)
+        for (int i = 0; i < count && depth < DRAFTS; i++) {
             drafts[i * DRAFTS + depth] =
                 (tokens[i] + (depth >= planned_acceptance(s, step, i))) % s->vocab;
+        }
         free(tokens);
     }
     s->config.platform->copy(s->given + (size_t)step * s->rows, drafts, (size_t)count * DRAFTS * 4);
@@ -326,8 +345,9 @@ static bool has_planned_drafts(const stage *s) {
 void stage_restart(stage *s, int round) {
     if (has_planned_drafts(s)) {
         start_slots(s, round);
-        for (int step = 0; step < s->steps; step++)
+        for (int step = 0; step < s->steps; step++) {
             decode_drafts(s, step);
+        }
     }
     start_slots(s, round);
 }
@@ -338,11 +358,12 @@ static void verify(stage *s, int step, const nextok_batch *batch, nextok_results
     nextok_drafts drafts = nextok_default_drafts();
     drafts.tokens = matrix(s, s->given + first, NEXTOK_I32, count, DRAFTS);
     drafts.accepted = integers(s, s->accepted, step, count);
-    if (s->playing->group->draft_probs)
+    if (s->playing->group->draft_probs) {
         drafts.probs = (nextok_array){
             draft_probs(s, step % s->buffers), NEXTOK_F32,
             s->config.platform->device,        3,
             {count, DRAFTS, s->vocab},         {(int64_t)DRAFTS * s->vocab, s->vocab, 1}};
+    }
     results->tokens = matrix(s, s->tokens + first, NEXTOK_I32, count, DRAFTS + 1);
     require_ok(nextok_sampler_verify(s->sampler, batch, &drafts, results));
 }
@@ -391,8 +412,9 @@ static bool is_raw_logprob(const stage *s, int row, int token, float logprob) {
     float *logits = bench_alloc((size_t)s->vocab * sizeof *logits);
     workload_logits(s->playing, row, logits);
     double mass = 0;
-    for (int t = 0; t < s->vocab; t++)
+    for (int t = 0; t < s->vocab; t++) {
         mass += exp((double)logits[t] - logits[token]);
+    }
     double rounding = s->config.dtype == NEXTOK_F32 ? 1e-3 : 0.2 + fabsf(logits[token]) / 100;
     free(logits);
     return fabs(logprob + log(mass)) < rounding;
@@ -418,12 +440,13 @@ bool stage_is_valid(stage *s) {
     int32_t *status = download(s, s->status, (size_t)s->steps * s->rows);
     int32_t *accepted = download(s, s->accepted, (size_t)s->steps * s->rows);
     bool valid = first_step_is_valid(s);
-    for (int step = 0; step < s->steps; step++)
+    for (int step = 0; step < s->steps; step++) {
         for (int i = 0; i < requests(s); i++) {
             int at = step * s->rows + i;
             valid = valid && status[at] == 0 &&
                     (!has_planned_drafts(s) || accepted[at] == planned_acceptance(s, step, i));
         }
+    }
     free(accepted);
     free(status);
     return valid;
@@ -432,8 +455,9 @@ bool stage_is_valid(stage *s) {
 double stage_acceptance(stage *s) {
     int32_t *accepted = download(s, s->accepted, s->rows);
     double total = 0;
-    for (int i = 0; i < requests(s); i++)
+    for (int i = 0; i < requests(s); i++) {
         total += accepted[i];
+    }
     free(accepted);
     return total / (requests(s) * DRAFTS);
 }

@@ -89,8 +89,9 @@ void bench_fail(const char *what, const char *why) {
 void *bench_alloc(size_t bytes) {
     size_t whole_pages = (bytes / 4096 + 1) * 4096;
     void *memory = aligned_alloc(4096, whole_pages);
-    if (!memory)
+    if (!memory) {
         bench_fail("allocating", "out of memory");
+    }
     return memset(memory, 0, whole_pages);
 }
 
@@ -101,23 +102,27 @@ static float uniform(uint64_t key) {
 static const pools *pools_for(int vocab) {
     static pools made[COUNT(GROUPS)];
     pools *p = made;
-    while (p->vocab && p->vocab != vocab)
+    while (p->vocab && p->vocab != vocab) {
         p++;
-    if (p->vocab)
+    }
+    if (p->vocab) {
         return p;
+    }
     p->vocab = vocab;
     p->normals = bench_alloc((size_t)(vocab + NORMAL_OFFSETS) * sizeof *p->normals);
     p->shuffled = bench_alloc((size_t)vocab * sizeof *p->shuffled);
     p->biases = bench_alloc((size_t)vocab * sizeof *p->biases);
-    for (uint64_t i = 0; i < (uint64_t)vocab + NORMAL_OFFSETS; i++)
+    for (uint64_t i = 0; i < (uint64_t)vocab + NORMAL_OFFSETS; i++) {
         p->normals[i] = sqrtf(-2 * logf(uniform(2 * i))) * cosf(6.2831853F * uniform(2 * i + 1));
+    }
     for (int i = 0; i < vocab; i++) {
         uint64_t other = bench_hash(~(uint64_t)i) % (uint64_t)(i + 1);
         p->shuffled[i] = p->shuffled[other];
         p->shuffled[other] = i;
     }
-    for (int i = 0; i < vocab; i++)
+    for (int i = 0; i < vocab; i++) {
         p->biases[i] = (nextok_bias){p->shuffled[i], p->normals[i]};
+    }
     return p;
 }
 
@@ -127,11 +132,13 @@ static size_t window(uint64_t purpose, int index, int length, int size) {
 }
 
 static void *read_words(FILE *file, int64_t count) {
-    if (count < 0 || count > NEXTOK_MAX_VOCAB)
+    if (count < 0 || count > NEXTOK_MAX_VOCAB) {
         return NULL;
+    }
     void *words = bench_alloc((size_t)count * 4);
-    if (fread(words, 4, (size_t)count, file) == (size_t)count)
+    if (fread(words, 4, (size_t)count, file) == (size_t)count) {
         return words;
+    }
     free(words);
     return NULL;
 }
@@ -142,25 +149,30 @@ static bool read_count(FILE *file, int32_t *count, int32_t least, int32_t most) 
 
 static bool read_recording(FILE *file, recording *r) {
     if (!read_count(file, &r->vocab, PEAKS, NEXTOK_MAX_VOCAB) ||
-        !read_count(file, &r->rows, 1, MAX_RECORDED_ROWS))
+        !read_count(file, &r->rows, 1, MAX_RECORDED_ROWS)) {
         return false;
+    }
     for (int row = 0; row < r->rows; row++) {
         bench_history *h = &r->histories[row];
-        if (!read_count(file, &h->prompt, 0, 2048) || !read_count(file, &h->output, 0, 2048))
+        if (!read_count(file, &h->prompt, 0, 2048) || !read_count(file, &h->output, 0, 2048)) {
             return false;
+        }
         h->tokens = read_words(file, h->prompt + h->output);
         r->logits[row] = read_words(file, r->vocab);
-        if (!h->tokens || !r->logits[row])
+        if (!h->tokens || !r->logits[row]) {
             return false;
+        }
     }
     return true;
 }
 
 static bool has_word(const char *words, const char *word) {
     size_t length = strlen(word);
-    for (const char *at = strstr(words, word); at; at = strstr(at + 1, word))
-        if ((at == words || at[-1] == ' ') && (at[length] == ' ' || !at[length]))
+    for (const char *at = strstr(words, word); at; at = strstr(at + 1, word)) {
+        if ((at == words || at[-1] == ' ') && (at[length] == ' ' || !at[length])) {
             return true;
+        }
+    }
     return false;
 }
 
@@ -168,35 +180,44 @@ static void add_case(const bench_group *group, const bench_settings *settings, i
     bench_case *c = &cases[case_count++];
     *c = (bench_case){"", group, *settings, standard_vocab, SYNTHETIC_ROWS};
     (void)snprintf(c->name, sizeof c->name, "%s/%s", group->name, settings->name);
-    if (group->vocab)
+    if (group->vocab) {
         c->vocab = group->vocab;
+    }
     if (group->model) {
         c->vocab = recordings[group->model].vocab;
         c->distinct_rows = recordings[group->model].rows;
     }
-    if (group->history)
+    if (group->history) {
         c->settings.history = group->history;
-    if (c->settings.history > c->vocab)
+    }
+    if (c->settings.history > c->vocab) {
         c->settings.history = c->vocab;
-    if (group->allowed > 0)
+    }
+    if (group->allowed > 0) {
         c->settings.allowed = group->allowed;
+    }
 }
 
 bool workload_open(const char *recording_path, int vocab) {
     if (recording_path) {
         FILE *file = fopen(recording_path, "rb");
-        if (!file)
+        if (!file) {
             return false;
+        }
         bool ok = read_recording(file, &recordings[MODEL_GPT2]) &&
                   read_recording(file, &recordings[MODEL_SMOLLM2]);
         (void)fclose(file);
-        if (!ok)
+        if (!ok) {
             return false;
+        }
     }
-    for (const bench_group *group = GROUPS; group < GROUPS + COUNT(GROUPS); group++)
-        for (const bench_settings *s = SETTINGS; s < SETTINGS + COUNT(SETTINGS); s++)
-            if (has_word(group->settings, s->name) && (!group->model || recording_path))
+    for (const bench_group *group = GROUPS; group < GROUPS + COUNT(GROUPS); group++) {
+        for (const bench_settings *s = SETTINGS; s < SETTINGS + COUNT(SETTINGS); s++) {
+            if (has_word(group->settings, s->name) && (!group->model || recording_path)) {
                 add_case(group, s, vocab);
+            }
+        }
+    }
     return true;
 }
 
@@ -205,19 +226,24 @@ const bench_case *workload_case(int index) {
 }
 
 const bench_case *workload_find(const char *name) {
-    for (int i = 0; i < case_count; i++)
-        if (strcmp(cases[i].name, name) == 0)
+    for (int i = 0; i < case_count; i++) {
+        if (strcmp(cases[i].name, name) == 0) {
             return &cases[i];
+        }
+    }
     return NULL;
 }
 
 const bench_case *workload_member(const bench_case *c, int row) {
-    if (c->group->logits != LOGITS_MIXED)
+    if (c->group->logits != LOGITS_MIXED) {
         return c;
+    }
     /* Members come from the head of the list: the standard group, or all before the mixed ones. */
     int members = 1;
-    while (c->group->mix_cliffs ? cases[members].group != c->group : cases[members].group == GROUPS)
+    while (c->group->mix_cliffs ? cases[members].group != c->group
+                                : cases[members].group == GROUPS) {
         members++;
+    }
     return &cases[row % MIX_PERIOD * members / MIX_PERIOD];
 }
 
@@ -232,15 +258,19 @@ void workload_logits(const bench_case *c, int row, float *logits) {
     const pools *p = pools_for(vocab);
     const float *normals = p->normals + window(1, row, 0, NORMAL_OFFSETS);
     float spread = kind == LOGITS_PEAKED ? 2.5F : kind == LOGITS_FLAT ? 1.0F : 0.0F;
-    for (int t = 0; t < vocab; t++)
+    for (int t = 0; t < vocab; t++) {
         logits[t] = spread * normals[t] + 0.0F; /* adding zero turns -0 into +0 */
-    if (kind == LOGITS_SORTED) /* rising, so that every token beats all before it */
-        for (int t = 0; t < vocab; t++)
+    }
+    if (kind == LOGITS_SORTED) { /* rising, so that every token beats all before it */
+        for (int t = 0; t < vocab; t++) {
             logits[t] = 20.0F * (float)t / (float)vocab - 10.0F;
+        }
+    }
     if (kind == LOGITS_PEAKED) {
         const int32_t *peaks = p->shuffled + window(2, row, PEAKS, vocab);
-        for (int i = 0; i < PEAKS; i++)
+        for (int i = 0; i < PEAKS; i++) {
             logits[peaks[i]] = 22.0F - 2.2F * logf((float)i + 1) + 0.3F * normals[i];
+        }
     }
 }
 
@@ -250,8 +280,9 @@ void workload_mask(const bench_case *c, int row, uint32_t *words) {
     uint64_t key = (uint64_t)(row + 1) << 32;
     memset(words, allowed > 0 ? 0 : 0xFF, (size_t)mask_words(c->vocab) * sizeof *words);
     if (allowed == 0.5F) {
-        for (int w = 0; w < mask_words(c->vocab); w++)
+        for (int w = 0; w < mask_words(c->vocab); w++) {
             words[w] = (uint32_t)bench_hash(key++);
+        }
         return;
     }
     for (int i = 0; i < (int)ceilf(allowed * (float)c->vocab); i++) {
@@ -262,8 +293,9 @@ void workload_mask(const bench_case *c, int row, uint32_t *words) {
 
 bench_history workload_history(const bench_case *c, int slot) {
     int length = workload_member(c, slot)->settings.history;
-    if (length && c->group->model)
+    if (length && c->group->model) {
         return recordings[c->group->model].histories[slot % c->distinct_rows];
+    }
     const int32_t *tokens = pools_for(c->vocab)->shuffled + window(3, slot, length, c->vocab);
     bool is_prompt = c->group->call == CALL_START;
     return (bench_history){tokens, is_prompt ? length : 0, is_prompt ? 0 : length};
@@ -276,14 +308,16 @@ const nextok_bias *workload_bias(const bench_case *c, int slot) {
 static void edit(const bench_case *c, int slot, float *values) {
     const bench_settings *s = &workload_member(c, slot)->settings;
     const nextok_bias *bias = workload_bias(c, slot);
-    for (int i = 0; i < s->biases; i++)
+    for (int i = 0; i < s->biases; i++) {
         values[bias[i].token] += bias[i].value;
+    }
     bench_history history = workload_history(c, slot);
     bool *seen = bench_alloc((size_t)c->vocab);
     for (int i = 0; i < history.prompt + history.output; i++) {
         int token = history.tokens[i];
-        if (!seen[token] && s->repetition > 0)
+        if (!seen[token] && s->repetition > 0) {
             values[token] *= values[token] > 0 ? 1 / s->repetition : s->repetition;
+        }
         seen[token] = true;
     }
     for (int i = history.prompt; i < history.prompt + history.output; i++) {
@@ -303,12 +337,15 @@ static bool survives_cuts(const bench_settings *s, const float *values, int voca
         max = values[t] > max ? values[t] : max;
         before += values[t] > value;
     }
-    if (s->temperature == 0)
+    if (s->temperature == 0) {
         return before == 0;
-    if ((s->top_k && before >= s->top_k) || expf((value - max) / s->temperature) < s->min_p)
+    }
+    if ((s->top_k && before >= s->top_k) || expf((value - max) / s->temperature) < s->min_p) {
         return false;
-    if (s->top_p == 0 || before == 0)
+    }
+    if (s->top_p == 0 || before == 0) {
         return true;
+    }
     double mass_before = 0;
     double mass = 0;
     for (int t = 0; t < vocab; t++) {
@@ -320,16 +357,18 @@ static bool survives_cuts(const bench_settings *s, const float *values, int voca
 }
 
 bool workload_allows(const bench_case *c, int row, int slot, int token) {
-    if (token < 0 || token >= c->vocab)
+    if (token < 0 || token >= c->vocab) {
         return false;
+    }
     float *values = bench_alloc((size_t)c->vocab * sizeof *values);
     uint32_t *mask = bench_alloc((size_t)mask_words(c->vocab) * sizeof *mask);
     workload_logits(c, row, values);
     workload_mask(c, row, mask);
     edit(c, slot, values);
     static const float BAN[] = {-INFINITY, 0};
-    for (int t = 0; t < c->vocab; t++)
+    for (int t = 0; t < c->vocab; t++) {
         values[t] += BAN[mask_allows(mask, t)];
+    }
     bool allowed = mask_allows(mask, token) &&
                    survives_cuts(&workload_member(c, slot)->settings, values, c->vocab, token);
     free(values);

@@ -25,7 +25,8 @@ typedef enum bench_logits {
 
 typedef enum bench_model { MODEL_NONE, MODEL_GPT2, MODEL_SMOLLM2, MODEL_COUNT } bench_model;
 
-/* Zero turns a field off, except that temperature 0 is greedy. */
+/* Zero turns a field off, except that temperature 0 is greedy. workload.py mirrors this struct,
+ * bench_case and bench_history. */
 typedef struct bench_settings {
     const char *name;
     float temperature, top_p, min_p;
@@ -102,7 +103,7 @@ static inline bool mask_allows(const uint32_t *words, int token) {
 }
 
 /* These end the program with a message when they fail. */
-void bench_fail(const char *what, const char *why);
+__attribute__((noreturn)) void bench_fail(const char *what, const char *why);
 void *bench_alloc(size_t bytes); /* zeroed, page-aligned */
 
 #endif

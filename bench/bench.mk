@@ -1,0 +1,32 @@
+# make bench [ARGS=...]       nextok, the read floor and the rivals on one CPU core
+# make bench-gpu [ARGS=...]   the same on a GPU host, offline, with the packages of $(PYTHON)
+#
+# ARGS go to bench/run.py, for example ARGS="--cases standard --dtype bf16". A rival that is not
+# installed is reported as missing. The GPU's are flashinfer-python, tokenspeed-kernel, vllm and
+# xgrammar.
+
+.PHONY: bench bench-gpu
+
+RECORDING ?= $(BUILD)/recording.bin
+LLAMA_PREFIX ?= $(BUILD)/llama
+CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
+
+$(LLAMA_PREFIX)/include/llama.h:
+	-$(if $(CONDA),$(CONDA) create -q -y -p $(abspath $(LLAMA_PREFIX)) --override-channels \
+		-c conda-forge 'llama.cpp=*=cpu*')
+
+# $(call run_bench,FOLDER,PYTHON,REPORT)
+run_bench = cmake --build $(1) --parallel $(JOBS) --target bench-programs nextok_python && \
+	PYTHONPATH=$(abspath $(1))/python:$$PYTHONPATH $(2) bench/run.py --programs $(1)/bench \
+	--json $(3) $$(test ! -f $(RECORDING) || echo --recording $(RECORDING))
+
+bench: $(VENV)/.extra-bench $(LLAMA_PREFIX)/include/llama.h
+	-test -f $(RECORDING) || $(VENV_PYTHON) bench/record.py $(RECORDING)
+	$(IN_VENV) $(call configure,$(BUILD)/bench,$(VENV_PYTHON)) -DNEXTOK_CUDA=OFF -DNEXTOK_BENCH=ON \
+		-DCMAKE_PREFIX_PATH=$(abspath $(LLAMA_PREFIX))
+	$(IN_VENV) $(call run_bench,$(BUILD)/bench,$(VENV_PYTHON),$(BUILD)/bench.json) $(ARGS)
+
+bench-gpu:
+	$(call configure,$(BUILD)/gpu,$(PYTHON)) -DNEXTOK_CUDA=ON -DNEXTOK_BENCH=ON \
+		-DCMAKE_CUDA_ARCHITECTURES=native
+	$(call run_bench,$(BUILD)/gpu,$(PYTHON),$(BUILD)/bench-gpu.json) --backend cuda $(ARGS)

@@ -1,0 +1,119 @@
+"""The CPU rivals, on one row of f32 logits and one thread."""
+
+import ctypes
+import math
+import time
+import weakref
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from workload import Batch, Rival, Step, address
+
+PACKAGES = ("torch", "transformers")
+SECONDS = 0.05  # for a measurement, past one lap of the buffers
+
+
+def is_single_row(batch: Batch) -> bool:
+    return batch.call == "sample" and batch.rows == 1 and batch.dtype == torch.float32
+
+
+def with_logprobs(batch: Batch, logits: Tensor, token: Tensor) -> Tensor:
+    if batch.settings.logprobs:
+        logprobs = logits.log_softmax(-1)
+        logprobs.topk(batch.settings.logprobs)
+        logprobs.gather(-1, token[:, None])
+    return token
+
+
+def llama_cpp(programs: Path, batch: Batch, *, wide_top_k: bool) -> Step | None:
+    if not is_single_row(batch) or (wide_top_k and not (batch.edits and batch.settings.top_k)):
+        return None
+    path = programs / "libllama_rival.so"
+    if not path.exists():
+        raise ModuleNotFoundError("CMake found no llama.h and libllama; set LLAMA_PREFIX")
+    library = ctypes.CDLL(str(path))
+    library.llama_rival_create.restype = ctypes.c_void_p
+    chains = [
+        ctypes.c_void_p(library.llama_rival_create(batch.case, slot, wide_top_k))
+        for slot in range(batch.slot_count)
+    ]
+    masks = [address(mask) if batch.settings.allowed else None for mask in batch.mask]
+    token = torch.zeros(1, dtype=torch.int64)
+    token_view = token.numpy()
+
+    def step(logits: Tensor, buffer: int) -> Tensor:
+        chain = chains[buffer % len(chains)]
+        token_view[0] = library.llama_rival_step(chain, address(logits), masks[buffer])
+        return with_logprobs(batch, logits, token)
+
+    for chain in chains:
+        weakref.finalize(step, library.llama_rival_destroy, chain)
+    return step
+
+
+def transformers_processors(batch: Batch) -> Step | None:
+    import transformers as hf
+
+    if not is_single_row(batch):
+        return None
+    s = batch.settings
+    cuts = hf.LogitsProcessorList()
+    if s.temperature not in (0, 1):
+        cuts.append(hf.TemperatureLogitsWarper(s.temperature))
+    if s.top_k:
+        cuts.append(hf.TopKLogitsWarper(s.top_k))
+    if s.top_p:
+        cuts.append(hf.TopPLogitsWarper(s.top_p))
+    if s.min_p:
+        cuts.append(hf.MinPLogitsWarper(s.min_p))
+    repetition = hf.RepetitionPenaltyLogitsProcessor(s.repetition or 1.0)
+    ids = [counts.nonzero().T for counts in batch.counts.sum(0)]
+    # transformers has no mask, frequency or presence penalty. It gets them ready made, as one add.
+    offsets = -(s.frequency * batch.counts[1] + s.presence * (batch.counts[1] > 0))
+    offsets = (
+        offsets[torch.stack(batch.slots)].masked_fill(batch.banned, -math.inf)
+        if batch.edits
+        else None
+    )
+
+    def step(logits: Tensor, buffer: int) -> Tensor:
+        slot = buffer % batch.slot_count
+        scores = logits
+        if s.biases:
+            scores = scores.index_add(1, batch.bias[0][slot], batch.bias[1][slot, None])
+        if s.repetition:
+            scores = repetition(ids[slot], scores)
+        scores = cuts(ids[slot], scores if offsets is None else scores + offsets[buffer])
+        if s.temperature == 0:
+            return scores.argmax(-1)
+        return with_logprobs(batch, logits, torch.multinomial(scores.softmax(-1), 1)[0])
+
+    return step
+
+
+def rivals(programs: Path) -> dict[str, Rival]:
+    torch.set_num_threads(1)
+    return {
+        "llama.cpp": partial(llama_cpp, programs, wide_top_k=False),
+        "llama.cpp, wide top-k first": partial(llama_cpp, programs, wide_top_k=True),
+        "transformers": transformers_processors,
+    }
+
+
+def measure(batch: Batch, step: Step) -> tuple[float, bool]:
+    """Microseconds a step, as the mean over buffers of each one's fastest pass; and validity."""
+    buffers = batch.logits.unbind()
+    valid = batch.is_valid(step(buffers[0], 0))
+    best: dict[int, float] = {}
+    deadline = time.perf_counter() + SECONDS
+    count = 0
+    while count < len(buffers) or time.perf_counter() < deadline:
+        buffer = count % len(buffers)
+        start = time.perf_counter()
+        step(buffers[buffer], buffer)
+        best[buffer] = min(best.get(buffer, math.inf), time.perf_counter() - start)
+        count += 1
+    return 1e6 * sum(best.values()) / len(best), valid
