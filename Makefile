@@ -89,4 +89,4 @@ lint: $(VENV)/.extra-lint
 clean:
 	rm -rf $(BUILD)
 
--include bench/bench.mk
+include bench/bench.mk
