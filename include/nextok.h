@@ -35,7 +35,7 @@
 extern "C" {
 #endif
 
-#if defined(NEXTOK_BUILDING_SHARED)
+#if defined(NEXTOK_BUILDING)
 #define NEXTOK_API __attribute__((visibility("default")))
 #else
 #define NEXTOK_API

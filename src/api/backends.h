@@ -1,0 +1,10 @@
+/* Which back ends this build has, and which of them this machine can run. */
+#ifndef NT_API_BACKENDS_H
+#define NT_API_BACKENDS_H
+
+#include "runtime/platform.h"
+
+/* Fills in the runtime for the configuration's back end and threads, on `device`. */
+nextok_error nt_choose_runtime(const nextok_config *config, int32_t device, nt_runtime *runtime);
+
+#endif

@@ -1,0 +1,274 @@
+#include "api/call.h"
+
+#include "api/params.h"
+
+/* Binds logits or a mask. With an index, their rows are any number, and *count is that. */
+static nextok_error bind_indexed(nt_call *call, const char *name, const nextok_array *array,
+                                 uint32_t types, uint32_t kind, bool indexed, nt_column *column,
+                                 int64_t *count) {
+    *count = array->ndim > 1 ? array->shape[0] : 1;
+    return nt_bind(&call->binder, name, array, types, kind | NT_VECTORS,
+                   indexed ? nt_one_axis(*count) : call->sources, column);
+}
+
+/* An index that is a host scalar can be refused; those in arrays give their row BAD_INPUT. */
+static nextok_error bind_index(nt_call *call, const char *name, const nextok_array *array,
+                               nt_axes axes, int64_t low, int64_t high, nt_column *column) {
+    NT_TRY(nt_bind(&call->binder, name, array, NT_INTEGER_TYPES, NT_OPTIONAL | NT_VALUE_A_ROW, axes,
+                   column));
+    call->job.has_extras |= nt_given(column);
+    const bool scalar = nt_given(column) && array->ndim == 0 && array->device == NEXTOK_CPU;
+    return scalar ? nt_check_range(name, column->integer, low, high) : NEXTOK_OK;
+}
+
+static nextok_error bind_append(nt_call *call) {
+    nt_job *job = &call->job;
+    const nextok_array *append = &call->batch.append;
+    job->may_append = job->has_slots && job->task != NT_PROCESS;
+    if (nt_present(append) && !(job->has_slots && job->task == NT_SAMPLE)) {
+        return NT_REFUSE("append is given, but only a sampler's sample call takes it");
+    }
+    NT_TRY(nt_bind(&call->binder, "append", append, NT_INTEGER_TYPES | NT_TYPE(NEXTOK_BOOL),
+                   NT_OPTIONAL | NT_VALUE_A_ROW, call->requests, &job->append));
+    if (nt_given(&job->append) && !job->append.data) {
+        job->may_append = job->append.integer != 0;
+        job->append = (nt_column){0};
+    }
+    job->has_extras |= nt_given(&job->append);
+    return NEXTOK_OK;
+}
+
+nextok_error nt_bind_batch(nt_call *call) {
+    const nextok_batch *batch = &call->batch;
+    nt_job *job = &call->job;
+    if (nt_present(&batch->mask_rows) && !nt_present(&batch->mask)) {
+        return NT_REFUSE("mask_rows is given, but there is no mask to choose rows of");
+    }
+    NT_TRY(bind_indexed(call, "logits", &batch->logits, NT_LOGIT_TYPES, 0,
+                        nt_present(&batch->logits_rows), &job->logits, &job->logits_count));
+    NT_TRY(nt_check_width("logits", &job->logits, job->vocab, "the vocab_size"));
+    NT_TRY(bind_indexed(call, "mask", &batch->mask, NT_WORD_TYPES, NT_OPTIONAL,
+                        nt_present(&batch->mask_rows), &job->mask, &job->mask_count));
+    NT_TRY(nt_check_width("mask", &job->mask, 1, "a word for every 32 tokens"));
+    NT_TRY(bind_index(call, "logits_rows", &batch->logits_rows, call->sources, 0,
+                      job->logits_count - 1, &job->logits_rows));
+    NT_TRY(bind_index(call, "mask_rows", &batch->mask_rows, call->sources, -1, job->mask_count - 1,
+                      &job->mask_rows));
+    NT_TRY(bind_index(call, "positions", &batch->positions, call->requests, 0, INT64_MAX,
+                      &job->positions));
+    return bind_append(call);
+}
+
+static nextok_error bind_output(nt_call *call, const char *name, const nextok_array *array,
+                                uint32_t types, uint32_t kind, nt_column *column) {
+    return nt_bind(&call->binder, name, array, types, NT_OPTIONAL | NT_OUTPUT | kind, call->results,
+                   column);
+}
+
+static nextok_error bind_status(nt_call *call, const nextok_array *status) {
+    return nt_bind(&call->binder, "status", status, NT_SIGNED_TYPES, NT_OPTIONAL | NT_OUTPUT,
+                   call->requests, &call->job.status);
+}
+
+static nextok_error bind_logprobs(nt_call *call, const nextok_results *results) {
+    const uint32_t f32 = NT_TYPE(NEXTOK_F32);
+    nt_outputs *outputs = &call->job.outputs;
+    NT_TRY(nt_check_range("logprobs_mode", results->logprobs_mode, NEXTOK_LOGPROBS_RAW,
+                          NEXTOK_LOGPROBS_PROCESSED));
+    NT_TRY(bind_output(call, "logprob", &results->logprob, f32, 0, &outputs->logprob));
+    NT_TRY(bind_output(call, "rank", &results->rank, NT_SIGNED_TYPES, 0, &outputs->rank));
+    NT_TRY(bind_output(call, "entropy", &results->entropy, f32, 0, &outputs->entropy));
+    NT_TRY(bind_output(call, "top_tokens", &results->top_tokens, NT_SIGNED_TYPES, NT_VECTORS,
+                       &outputs->top_tokens));
+    NT_TRY(bind_output(call, "top_logprobs", &results->top_logprobs, f32, NT_VECTORS,
+                       &outputs->top_logprobs));
+    if (outputs->top_tokens.width != outputs->top_logprobs.width) {
+        return NT_REFUSE(
+            "top_tokens has %d columns and top_logprobs %d, but they must have the same",
+            outputs->top_tokens.width, outputs->top_logprobs.width);
+    }
+    NT_TRY(nt_check_range("the number of top logprobs (top_tokens' width)",
+                          outputs->top_tokens.width, 0, NEXTOK_MAX_TOP_LOGPROBS));
+    call->job.logprobs_mode = (uint8_t)results->logprobs_mode;
+    call->job.wants_logprobs = nt_given(&outputs->logprob) || nt_given(&outputs->rank) ||
+                               nt_given(&outputs->entropy) || outputs->top_tokens.width > 0;
+    if (call->job.wants_logprobs && call->job.linear) {
+        return NT_REFUSE(
+            "logprobs, rank or entropy are asked for, but from_probabilities gives none");
+    }
+    return NEXTOK_OK;
+}
+
+nextok_error nt_bind_results(nt_call *call, const nextok_results *results) {
+    nt_job *job = &call->job;
+    if (job->task == NT_SCORE && nt_present(&results->tokens)) {
+        return NT_REFUSE("results.tokens is given, but score draws no tokens");
+    }
+    NT_TRY(nt_bind(&call->binder, "tokens", &results->tokens, NT_SIGNED_TYPES,
+                   NT_OUTPUT | (job->task == NT_SCORE ? NT_OPTIONAL : 0), call->results,
+                   &job->tokens));
+    NT_TRY(bind_status(call, &results->status));
+    NT_TRY(bind_logprobs(call, results));
+    NT_TRY(bind_output(call, "kept_count", &results->kept_count, NT_SIGNED_TYPES, 0,
+                       &job->outputs.kept_count));
+    NT_TRY(bind_output(call, "kept_mask", &results->kept_mask, NT_WORD_TYPES, NT_VECTORS,
+                       &job->outputs.kept_mask));
+    job->wants_kept = nt_given(&job->outputs.kept_count) || nt_given(&job->outputs.kept_mask);
+    if (job->mask.data && job->mask.data == job->outputs.kept_mask.data) {
+        return NT_REFUSE("kept_mask is the mask itself, but must be an array of its own");
+    }
+    return nt_check_width("kept_mask", &job->outputs.kept_mask, NT_CEIL_DIV(job->vocab, NT_BLOCK),
+                          "a word for every 32 tokens");
+}
+
+nextok_error nt_bind_values(nt_call *call, nextok_stage stage, const nextok_array *values,
+                            const nextok_array *status) {
+    nt_job *job = &call->job;
+    nt_column *column = &job->outputs.values;
+    NT_TRY(nt_check_range("stage", stage, NEXTOK_STAGE_KEPT, NEXTOK_STAGE_PROBABILITIES));
+    job->stage = (uint8_t)stage;
+    NT_TRY(nt_bind(&call->binder, "values", values, NT_LOGIT_TYPES, NT_OUTPUT | NT_VECTORS,
+                   call->results, column));
+    NT_TRY(nt_check_width("values", column, job->vocab, "the vocab_size"));
+    if (column->data && column->data == job->logits.data &&
+        (nt_given(&job->logits_rows) || column->dtype != job->logits.dtype ||
+         column->outer_stride != job->logits.outer_stride ||
+         column->inner_stride != job->logits.inner_stride)) {
+        return NT_REFUSE(
+            "values starts where logits does, but working in place takes the same dtype and "
+            "strides, and no logits_rows");
+    }
+    return bind_status(call, status);
+}
+
+/* Sets the axes and the most drafts a request, and gives the axes of the arrays with an entry a
+ * draft. */
+static nextok_error shape_drafts(nt_call *call, const nextok_drafts *given,
+                                 const nextok_results *results, nt_axes *axes) {
+    const nextok_array *tokens = &given->tokens;
+    const int64_t requests = call->requests.outer;
+    const bool ragged = nt_present(&given->ends);
+    NT_TRY(nt_check_array("drafts", tokens, NT_INTEGER_TYPES, call->binder.runtime->device, true));
+    if (tokens->ndim != (ragged ? 1 : 2)) {
+        return NT_REFUSE(
+            "drafts has shape %s, but must be [requests, K], or [drafts] with draft ends",
+            nt_shape_text(tokens).text);
+    }
+    NT_TRY(nt_check_array("tokens", &results->tokens, NT_SIGNED_TYPES, call->binder.runtime->device,
+                          false));
+    if (ragged && (results->tokens.ndim != 2 || results->tokens.shape[1] < 1)) {
+        return NT_REFUSE("tokens has shape %s, but must be [requests, K + 1]",
+                         nt_shape_text(&results->tokens).text);
+    }
+    const int64_t most = ragged ? results->tokens.shape[1] - 1 : tokens->shape[1];
+    NT_TRY(nt_check_range("the number of drafts a request", most, 0, NEXTOK_MAX_DRAFTS));
+    call->job.drafts.most = (int32_t)most;
+    call->job.drafts.total = tokens->shape[0];
+    call->results = (nt_axes){requests, most + 1};
+    call->sources = ragged ? nt_one_axis(tokens->shape[0] + requests) : call->results;
+    *axes = ragged ? nt_one_axis(tokens->shape[0]) : (nt_axes){requests, most};
+    return NEXTOK_OK;
+}
+
+nextok_error nt_bind_drafts(nt_call *call, const nextok_drafts *drafts,
+                            const nextok_results *results) {
+    nt_binder *binder = &call->binder;
+    nt_drafts *bound = &call->job.drafts;
+    nt_axes axes;
+    if (nt_present(&call->batch.logits_rows)) {
+        return NT_REFUSE("logits_rows is given, but verify does not take it");
+    }
+    if (nt_present(&drafts->probs) && nt_present(&drafts->parents)) {
+        return NT_REFUSE(
+            "draft_probs and parents are both given, but rejection sampling takes chains only");
+    }
+    NT_TRY(shape_drafts(call, drafts, results, &axes));
+    const uint32_t small = NT_OPTIONAL | NT_HOST_TOO;
+    const uint32_t output = NT_OPTIONAL | NT_OUTPUT;
+    const nt_axes paths = {call->requests.outer, bound->most};
+    NT_TRY(nt_bind(binder, "drafts", &drafts->tokens, NT_INTEGER_TYPES, NT_HOST_TOO, axes,
+                   &bound->tokens));
+    NT_TRY(nt_bind(binder, "draft ends", &drafts->ends, NT_INTEGER_TYPES, small, call->requests,
+                   &bound->ends));
+    NT_TRY(nt_bind(binder, "parents", &drafts->parents, NT_SIGNED_TYPES, small, axes,
+                   &bound->parents));
+    NT_TRY(nt_bind(binder, "draft_probs", &drafts->probs, NT_LOGIT_TYPES, NT_OPTIONAL | NT_VECTORS,
+                   axes, &bound->probs));
+    NT_TRY(nt_check_width("draft_probs", &bound->probs, call->job.vocab, "the vocab_size"));
+    NT_TRY(nt_bind(binder, "accepted", &drafts->accepted, NT_SIGNED_TYPES, output, call->requests,
+                   &bound->accepted));
+    return nt_bind(binder, "path", &drafts->path, NT_SIGNED_TYPES, output, paths, &bound->path);
+}
+
+/* The column holds the default as its value, which stays if the setting is absent. */
+static nextok_error bind_setting(nt_call *call, const char *name, const nextok_array *array,
+                                 uint32_t types, nt_column *column, bool *varies) {
+    NT_TRY(nt_bind(&call->binder, name, array, types, NT_OPTIONAL | NT_VALUE_A_ROW, call->requests,
+                   column));
+    *varies |= column->data != NULL;
+    return NEXTOK_OK;
+}
+
+/* Checks the settings that are values, and plans with them in case none varies. */
+static nextok_error plan_settings(nt_job *job) {
+    nt_settings *settings = &job->settings;
+    nextok_params params = nextok_default_params();
+    params.temperature =
+        settings->temperature.data ? params.temperature : (float)settings->temperature.real;
+    params.top_p = settings->top_p.data ? params.top_p : (float)settings->top_p.real;
+    params.min_p = settings->min_p.data ? params.min_p : (float)settings->min_p.real;
+    params.top_k = settings->top_k.data ? params.top_k : settings->top_k.integer;
+    if (!settings->convention.data) {
+        params.convention =
+            (int32_t)NT_MAX(NT_MIN(settings->convention.integer, INT32_MAX), INT32_MIN);
+    }
+    NT_TRY(nt_check_sampling(&params));
+    settings->sampling = nt_plan_sampling(&params, job->vocab);
+    return NEXTOK_OK;
+}
+
+static nextok_error bind_seed(nt_call *call, const nextok_array *seed) {
+    nt_settings *settings = &call->job.settings;
+    NT_TRY(nt_bind(&call->binder, "seed", seed, NT_INTEGER_TYPES, NT_OPTIONAL | NT_VALUE_A_ROW,
+                   call->requests, &settings->seed));
+    if (call->job.task != NT_SAMPLE) {
+        return NEXTOK_OK;
+    }
+    if (nt_present(seed)) {
+        return nt_given(&call->job.positions)
+                   ? NEXTOK_OK
+                   : NT_REFUSE("seed is given without positions, but needs them: every step would "
+                               "have the same noise");
+    }
+    if (!settings->vary && settings->sampling.greedy) {
+        return NEXTOK_OK;
+    }
+    NT_TRY(nt_check_not_capturing(
+        call->binder.runtime, call->binder.stream,
+        "seed is absent and every replay would have the same noise: give seed and positions"));
+    settings->fresh_seeds = true;
+    return nt_fresh_seed((uint64_t *)&settings->seed.integer);
+}
+
+nextok_error nt_bind_settings(nt_call *call, const nextok_settings *settings) {
+    nt_settings *bound = &call->job.settings;
+    const nextok_params defaults = nextok_default_params();
+    if (call->job.linear && nt_present(&settings->temperature)) {
+        return NT_REFUSE("temperature is given, but from_probabilities takes none");
+    }
+    bound->number_rows = settings->number_rows != 0;
+    bound->temperature.real = (double)defaults.temperature;
+    bound->top_p.real = (double)defaults.top_p;
+    NT_TRY(bind_setting(call, "temperature", &settings->temperature, NT_REAL_TYPES,
+                        &bound->temperature, &bound->vary));
+    NT_TRY(bind_setting(call, "top_k", &settings->top_k, NT_INTEGER_TYPES, &bound->top_k,
+                        &bound->vary));
+    NT_TRY(
+        bind_setting(call, "top_p", &settings->top_p, NT_REAL_TYPES, &bound->top_p, &bound->vary));
+    NT_TRY(
+        bind_setting(call, "min_p", &settings->min_p, NT_REAL_TYPES, &bound->min_p, &bound->vary));
+    NT_TRY(bind_setting(call, "convention", &settings->convention, NT_INTEGER_TYPES,
+                        &bound->convention, &bound->vary));
+    NT_TRY(plan_settings(&call->job));
+    return bind_seed(call, &settings->seed);
+}

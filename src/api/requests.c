@@ -1,0 +1,316 @@
+/* start, update, fork and stop: each is checked in full, packed into commands, and only then run.
+ */
+#include "api/params.h"
+#include "runtime/fp_modes.h"
+
+#define HOST_CALL "slots are started, updated, forked and stopped between replays, not in them"
+
+/* A caller's request, brought up to this release's structs. */
+typedef struct parts {
+    nextok_request request;
+    nextok_params params;
+} parts;
+
+typedef struct packer {
+    nt_staging staging;
+    size_t used;
+    uint32_t *seen; /* a zeroed bitmap of the vocabulary */
+} packer;
+
+static nextok_error import_parts(const nextok_request *given, parts *result) {
+    result->request = nextok_default_request();
+    result->params = nextok_default_params();
+    NT_TRY(nt_import("request", given, &result->request, sizeof result->request));
+    return result->request.params
+               ? nt_import("params", result->request.params, &result->params, sizeof result->params)
+               : NEXTOK_OK;
+}
+
+/* An older caller's requests are shorter, and so closer together. */
+static const nextok_request *request_at(const nextok_request *requests, size_t index) {
+    return (const nextok_request *)((const char *)requests + index * requests->size);
+}
+
+static size_t bitmap_size(const nextok_sampler *sampler) {
+    return (size_t)NT_CEIL_DIV(sampler->vocab, NT_BLOCK) * sizeof(uint32_t);
+}
+
+static nextok_error check_ids(const nextok_sampler *sampler, const char *name,
+                              const nextok_array *ids) {
+    if (!nt_present(ids)) {
+        return NEXTOK_OK;
+    }
+    NT_TRY(nt_check_array(name, ids, NT_INTEGER_TYPES, sampler->runtime.device, true));
+    if (ids->ndim != 1) {
+        return NT_REFUSE("%s has shape %s, but must have one axis", name, nt_shape_text(ids).text);
+    }
+    return NEXTOK_OK;
+}
+
+static size_t padded(size_t bytes) {
+    return NT_ROUND_UP(bytes, 16);
+}
+
+/* No more ids are packed than can fit: the count alone then refuses the request. */
+static int64_t room_for_ids(const nextok_sampler *sampler, const nextok_array *ids) {
+    return nt_present(ids) && ids->device == NEXTOK_CPU
+               ? NT_MIN(ids->shape[0], sampler->slots.max_history)
+               : 0;
+}
+
+/* Checks what can be checked without memory, and adds the bytes that packing takes to *size. */
+static nextok_error check_parts(const nextok_sampler *sampler, const parts *given, bool starts,
+                                size_t *size) {
+    const nextok_request *request = &given->request;
+    NT_TRY(nt_check_slot(sampler, "slot", request->slot, !starts));
+    NT_TRY(nt_check_params(sampler, &given->params));
+    NT_TRY(check_ids(sampler, "prompt", &request->prompt));
+    NT_TRY(check_ids(sampler, "output", &request->output));
+    *size += padded(given->params.logit_bias_count * sizeof(nextok_bias)) +
+             padded(given->params.stop_token_count * sizeof(int32_t)) +
+             (given->params.allowed_tokens ? padded(bitmap_size(sampler)) : 0) +
+             padded((size_t)room_for_ids(sampler, &request->prompt) * sizeof(int32_t)) +
+             padded((size_t)room_for_ids(sampler, &request->output) * sizeof(int32_t));
+    return NEXTOK_OK;
+}
+
+/* Returns where the host writes the bytes, and in *on_device where the command finds them. */
+static void *reserve(packer *pack, size_t bytes, const void **on_device) {
+    *on_device = pack->staging.device + pack->used;
+    pack->used += padded(bytes);
+    return pack->staging.host + pack->used - padded(bytes);
+}
+
+static const void *pack_list(packer *pack, const void *list, size_t bytes) {
+    const void *on_device = NULL;
+    if (bytes > 0) {
+        memcpy(reserve(pack, bytes, &on_device), list, bytes);
+    }
+    return on_device;
+}
+
+static const uint32_t *pack_allowed(const nextok_sampler *sampler, packer *pack,
+                                    const nextok_params *params) {
+    const void *on_device = NULL;
+    if (params->allowed_tokens) {
+        uint32_t *bitmap =
+            memset(reserve(pack, bitmap_size(sampler), &on_device), 0, bitmap_size(sampler));
+        for (size_t i = 0; i < params->allowed_token_count; i++) {
+            bitmap[params->allowed_tokens[i] / NT_BLOCK] |= nt_token_bit(params->allowed_tokens[i]);
+        }
+    }
+    return on_device;
+}
+
+/* The usual prompt, contiguous with no padding and no bad id, in a loop that vectorises. */
+NT_INLINE bool copy_plain_ids(const void *ids, int32_t dtype, int64_t length, int32_t vocab,
+                              int32_t *restrict packed) {
+    uint64_t signs = 0;
+    for (int64_t i = 0; i < length; i++) {
+        const uint64_t id =
+            (uint64_t)(dtype == NEXTOK_I32 ? ((const int32_t *)ids)[i] : ((const int64_t *)ids)[i]);
+        signs |= id | ((uint64_t)vocab - 1 - id);
+        packed[i] = (int32_t)id;
+    }
+    return signs >> 63 == 0;
+}
+
+static nextok_error pack_ids(const nextok_sampler *sampler, packer *pack, const char *name,
+                             const nextok_array *array, nt_ids *ids) {
+    if (!nt_present(array)) {
+        return NEXTOK_OK;
+    }
+    const nt_ids given = {array->data, array->strides[0] * nt_dtype_size(array->dtype),
+                          array->dtype, (int32_t)array->shape[0]};
+    if (array->device != NEXTOK_CPU) {
+        *ids = given;
+        return NEXTOK_OK;
+    }
+    const int64_t room = room_for_ids(sampler, array);
+    const void *on_device = NULL;
+    int32_t *packed = reserve(pack, (size_t)room * sizeof *packed, &on_device);
+    *ids = (nt_ids){on_device, sizeof *packed, NEXTOK_I32, given.length};
+    if (room == given.length && array->strides[0] == 1 &&
+        ((given.dtype == NEXTOK_I32 &&
+          copy_plain_ids(given.data, NEXTOK_I32, room, sampler->vocab, packed)) ||
+         (given.dtype == NEXTOK_I64 &&
+          copy_plain_ids(given.data, NEXTOK_I64, room, sampler->vocab, packed)))) {
+        return NEXTOK_OK;
+    }
+    ids->length = 0;
+    for (int32_t i = 0; i < given.length; i++) {
+        const int64_t id = nt_id_at(given, i);
+        NT_TRY(nt_check_id(name, id, sampler->vocab));
+        if (id >= 0 && ids->length++ < room) {
+            packed[ids->length - 1] = (int32_t)id;
+        }
+    }
+    return NEXTOK_OK;
+}
+
+static nextok_error pack_command(const nextok_sampler *sampler, packer *pack, const parts *given,
+                                 bool starts, nt_command *command) {
+    const nextok_request *request = &given->request;
+    const nextok_params *params = &given->params;
+    *command = (nt_command){
+        .slot = (int32_t)request->slot,
+        .source = starts ? -1 : (int32_t)request->slot,
+        .phase = NT_RUNNING,
+        .has_rules = starts || request->params,
+        .has_seed = starts || params->has_seed,
+        .rules = nt_plan_rules(params, sampler->vocab),
+        .seed = params->seed,
+        .dropped_prompt = params->dropped_prompt,
+        .dropped_output = params->dropped_output,
+    };
+    if (starts) { /* absent lists are empty ones, which dropped tokens may have come before */
+        command->prompt.dtype = NEXTOK_I32;
+        command->output.dtype = NEXTOK_I32;
+    }
+    NT_TRY(nt_check_distinct_biases(params, pack->seen));
+    command->bias =
+        pack_list(pack, params->logit_bias, params->logit_bias_count * sizeof(nextok_bias));
+    command->stops =
+        pack_list(pack, params->stop_tokens, params->stop_token_count * sizeof(int32_t));
+    command->allowed = pack_allowed(sampler, pack, params);
+    NT_TRY(pack_ids(sampler, pack, "prompt", &request->prompt, &command->prompt));
+    NT_TRY(pack_ids(sampler, pack, "output", &request->output, &command->output));
+    const int64_t length = (int64_t)command->prompt.length + command->output.length;
+    if (length > sampler->slots.max_history) {
+        return NT_REFUSE("prompt and output have %" PRId64 " tokens, but max_history is %d", length,
+                         sampler->slots.max_history);
+    }
+    return starts && !params->has_seed ? nt_fresh_seed(&command->seed) : NEXTOK_OK;
+}
+
+static nextok_error in_request(nextok_error error, size_t index, size_t count) {
+    if (error != NEXTOK_OK && count > 1) {
+        nt_prefix_error("request %zu: ", index);
+    }
+    return error;
+}
+
+static nextok_error pack_commands(nextok_sampler *sampler, const nextok_request *requests,
+                                  size_t count, bool starts, packer *pack) {
+    nt_command *commands = (nt_command *)pack->staging.host;
+    nextok_error error = NEXTOK_OK;
+    size_t packed = 0;
+    for (; packed < count; packed++) {
+        parts given;
+        (void)import_parts(request_at(requests, packed), &given);
+        error = pack_command(sampler, pack, &given, starts, &commands[packed]);
+        error = error ? error : nt_name_slot(sampler, "slot", given.request.slot);
+        if (in_request(error, packed, count)) {
+            break;
+        }
+    }
+    for (size_t i = 0; i < packed; i++) {
+        sampler->named[commands[i].slot] = false;
+    }
+    return error;
+}
+
+static void remember_params(nextok_sampler *sampler, const nextok_request *requests, size_t count,
+                            bool starts) {
+    for (size_t i = 0; i < count; i++) {
+        parts given;
+        (void)import_parts(request_at(requests, i), &given);
+        if (starts || given.request.params) {
+            given.params.size = sizeof given.params;
+            sampler->params[given.request.slot] = given.params;
+        }
+    }
+}
+
+NT_OUTLINE nextok_error run_requests(nextok_sampler *sampler, const nextok_request *requests,
+                                     size_t count, bool starts, void *stream) {
+    const nt_runtime *runtime = &sampler->runtime;
+    const size_t commands_size = padded(count * sizeof(nt_command));
+    size_t size = commands_size;
+    bool has_bias = false;
+    for (size_t i = 0; i < count; i++) {
+        parts given;
+        NT_TRY(in_request(import_parts(request_at(requests, i), &given), i, count));
+        NT_TRY(in_request(check_parts(sampler, &given, starts, &size), i, count));
+        has_bias |= given.params.logit_bias_count > 0;
+    }
+    NT_TRY(nt_check_not_capturing(runtime, stream, HOST_CALL));
+    /* The bitmap for the bias check borrows the staging's end, which is not sent. */
+    const size_t seen_size = has_bias ? bitmap_size(sampler) : 0;
+    packer pack = {.used = commands_size};
+    NT_TRY(runtime->platform->stage(runtime->device, size + seen_size, &pack.staging));
+    pack.seen = memset(pack.staging.host + size, 0, seen_size);
+    pack.staging.size = size;
+    const nextok_error error = pack_commands(sampler, requests, count, starts, &pack);
+    if (error) {
+        runtime->platform->discard(&pack.staging);
+        return error;
+    }
+    NT_TRY(runtime->platform->run_commands(runtime, &sampler->slots, sampler->vocab, (int32_t)count,
+                                           &pack.staging, stream));
+    remember_params(sampler, requests, count, starts);
+    return NEXTOK_OK;
+}
+
+static nextok_error run_requests_safely(nextok_sampler *sampler, const nextok_request *requests,
+                                        size_t count, bool starts, void *stream) {
+    NT_TRY(nt_check_pointer("sampler", sampler));
+    if (count == 0) {
+        return NEXTOK_OK;
+    }
+    NT_TRY(nt_check_pointer("request", requests));
+    if (count > (size_t)sampler->slots.count) {
+        return NT_REFUSE("there are %zu requests, but the sampler has %d slots", count,
+                         sampler->slots.count);
+    }
+    const nt_fp_modes modes = nt_enter_default_modes();
+    const nextok_error error = run_requests(sampler, requests, count, starts, stream);
+    nt_restore_modes(modes);
+    return error;
+}
+
+nextok_error nextok_sampler_start(nextok_sampler *sampler, const nextok_request *requests,
+                                  size_t count, void *stream) {
+    return run_requests_safely(sampler, requests, count, true, stream);
+}
+
+nextok_error nextok_sampler_update(nextok_sampler *sampler, const nextok_request *request,
+                                   void *stream) {
+    return run_requests_safely(sampler, request, 1, false, stream);
+}
+
+static nextok_error run_command(nextok_sampler *sampler, const nt_command *command, void *stream) {
+    const nt_runtime *runtime = &sampler->runtime;
+    nt_staging staging;
+    NT_TRY(nt_check_not_capturing(runtime, stream, HOST_CALL));
+    NT_TRY(runtime->platform->stage(runtime->device, sizeof *command, &staging));
+    memcpy(staging.host, command, sizeof *command);
+    return runtime->platform->run_commands(runtime, &sampler->slots, sampler->vocab, 1, &staging,
+                                           stream);
+}
+
+nextok_error nextok_sampler_fork(nextok_sampler *sampler, int64_t source, int64_t destination,
+                                 const uint64_t *seed, void *stream) {
+    NT_TRY(nt_check_pointer("sampler", sampler));
+    NT_TRY(nt_check_slot(sampler, "source", source, true));
+    NT_TRY(nt_check_slot(sampler, "destination", destination, false));
+    nt_command command = {
+        .slot = (int32_t)destination, .source = (int32_t)source, .has_seed = true};
+    if (seed) {
+        command.seed = *seed;
+    } else {
+        NT_TRY(nt_fresh_seed(&command.seed));
+    }
+    NT_TRY(run_command(sampler, &command, stream));
+    sampler->params[destination] = sampler->params[source];
+    return NEXTOK_OK;
+}
+
+nextok_error nextok_sampler_stop(nextok_sampler *sampler, int64_t slot, void *stream) {
+    NT_TRY(nt_check_pointer("sampler", sampler));
+    NT_TRY(nt_check_slot(sampler, "slot", slot, false));
+    const nt_command command = {.slot = (int32_t)slot, .source = -1, .phase = NT_STOPPED};
+    NT_TRY(run_command(sampler, &command, stream));
+    sampler->params[slot].size = 0;
+    return NEXTOK_OK;
+}

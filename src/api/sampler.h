@@ -1,0 +1,35 @@
+/* The sampler object. */
+#ifndef NT_API_SAMPLER_H
+#define NT_API_SAMPLER_H
+
+#include "api/bind.h"
+
+struct nextok_sampler {
+    nt_runtime runtime;
+    nt_slots slots; /* on the device */
+    int32_t vocab;
+    int32_t fallback_token;
+    int32_t max_logit_bias;
+    int32_t max_stop_tokens;
+    /* In host memory, an entry a slot. Only host calls set parameters, so this copy is exact. */
+    nextok_params *params; /* as given, but for the lists' pointers; its size is 0 if stopped */
+    bool *named;           /* all false between calls; finds a slot that one call names twice */
+};
+
+/* Refuses a slot that is out of range or, with `running`, not started. */
+nextok_error nt_check_slot(const nextok_sampler *sampler, const char *name, int64_t slot,
+                           bool running);
+
+/* Marks a slot as named by the current call, unless it already is. The caller clears the marks. */
+nextok_error nt_name_slot(nextok_sampler *sampler, const char *name, int64_t slot);
+
+/* Refuses an entry of a token array that is past the vocabulary. */
+static inline nextok_error nt_check_id(const char *name, int64_t id, int32_t vocab) {
+    if (id >= vocab) {
+        return NT_REFUSE("%s holds token %" PRId64 ", but ids must be below the vocab_size, %d",
+                         name, id, vocab);
+    }
+    return NEXTOK_OK;
+}
+
+#endif

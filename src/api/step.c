@@ -1,0 +1,182 @@
+/* The calls that read logits: sample, score, process and verify, with a sampler or without. */
+#include "api/backends.h"
+#include "api/call.h"
+#include "api/sampler.h"
+#include "runtime/fp_modes.h"
+
+/* A call's arguments as they were passed. Those that its task lacks are NULL. */
+typedef struct arguments {
+    nt_task task;
+    nextok_sampler *sampler;
+    const nextok_settings *settings;
+    const nextok_batch *batch;
+    const nextok_results *results;
+    const nextok_drafts *drafts;
+    const nextok_array *scored;
+    const nextok_array *values;
+    const nextok_array *status;
+    nextok_stage stage;
+} arguments;
+
+static int64_t length_of(const nextok_array *array) {
+    return array->ndim > 0 ? array->shape[0] : 1;
+}
+
+static nextok_error begin_with_slots(nt_call *call, const nextok_sampler *sampler) {
+    nt_job *job = &call->job;
+    job->has_slots = true;
+    job->slots = sampler->slots;
+    job->vocab = sampler->vocab;
+    job->fallback_token = sampler->fallback_token;
+    call->requests = nt_one_axis(length_of(&call->batch.slots));
+    nt_begin_binding(&call->binder, &sampler->runtime, call->batch.stream);
+    return nt_bind(&call->binder, "slots", &call->batch.slots, NT_INTEGER_TYPES, NT_HOST_TOO,
+                   call->requests, &job->slot_ids);
+}
+
+static nextok_error begin_without_slots(nt_call *call, const nextok_settings *settings,
+                                        nt_runtime *runtime) {
+    const nextok_array *logits = &call->batch.logits;
+    nextok_config config = nextok_default_config();
+    if (settings->config) {
+        NT_TRY(nt_import("config", settings->config, &config, sizeof config));
+    }
+    if (nt_present(&call->batch.slots)) {
+        return NT_REFUSE("slots is given, but only a sampler's calls take it");
+    }
+    NT_TRY(nt_check_array("logits", logits, NT_LOGIT_TYPES, logits->device, false));
+    if (logits->ndim == 0) {
+        return NT_REFUSE(
+            "logits has shape [], but must be [vocab], [rows, vocab] or [batch, length, vocab]");
+    }
+    const int64_t vocab = config.vocab_size ? config.vocab_size : logits->shape[logits->ndim - 1];
+    NT_TRY(nt_check_range(config.vocab_size ? "vocab_size" : "the vocab_size (the width of logits)",
+                          vocab, 1, NEXTOK_MAX_VOCAB));
+    NT_TRY(nt_check_range("fallback_token", config.fallback_token, 0, vocab - 1));
+    NT_TRY(nt_choose_runtime(&config, logits->device, runtime));
+    call->job.vocab = (int32_t)vocab;
+    call->job.fallback_token = (int32_t)config.fallback_token;
+    call->job.linear = settings->from_probabilities != 0;
+    if (nt_present(&call->batch.logits_rows)) {
+        NT_TRY(nt_check_array("logits_rows", &call->batch.logits_rows, NT_INTEGER_TYPES,
+                              logits->device, true));
+        call->requests = nt_one_axis(length_of(&call->batch.logits_rows));
+    } else {
+        call->requests = (nt_axes){logits->ndim > 1 ? logits->shape[0] : 1,
+                                   logits->ndim > 2 ? logits->shape[1] : NT_ONE_AXIS};
+    }
+    nt_begin_binding(&call->binder, runtime, call->batch.stream);
+    return NEXTOK_OK;
+}
+
+/* Binds the batch and whatever the task adds to it. */
+static nextok_error bind_task(nt_call *call, const arguments *given) {
+    const int64_t inner = call->requests.inner == NT_ONE_AXIS ? 1 : call->requests.inner;
+    NT_TRY(nt_check_range("the number of rows", call->requests.outer * inner, 0, INT32_MAX));
+    call->job.requests = (int32_t)(call->requests.outer * inner);
+    call->job.inner = (int32_t)inner;
+    call->sources = call->requests;
+    call->results = call->requests;
+    if (given->task == NT_PROCESS) {
+        NT_TRY(nt_bind_batch(call));
+        return nt_bind_values(call, given->stage, given->values, given->status);
+    }
+    nextok_results results = nextok_default_results();
+    NT_TRY(nt_import("results", given->results, &results, sizeof results));
+    if (given->task == NT_VERIFY) {
+        nextok_drafts drafts = nextok_default_drafts();
+        NT_TRY(nt_import("drafts", given->drafts, &drafts, sizeof drafts));
+        NT_TRY(nt_bind_drafts(call, &drafts, &results));
+    }
+    NT_TRY(nt_bind_batch(call));
+    if (given->task == NT_SCORE) {
+        NT_TRY(nt_bind(&call->binder, "tokens", given->scored, NT_INTEGER_TYPES, NT_VALUE_A_ROW,
+                       call->requests, &call->job.scored));
+    }
+    return nt_bind_results(call, &results);
+}
+
+NT_OUTLINE nextok_error check_and_run(const arguments *given) {
+    nt_call call;
+    nt_runtime own_runtime;
+    call.job = (nt_job){.task = given->task};
+    call.batch = nextok_default_batch();
+    NT_TRY(nt_import("batch", given->batch, &call.batch, sizeof call.batch));
+    if (given->sampler) {
+        NT_TRY(begin_with_slots(&call, given->sampler));
+        NT_TRY(bind_task(&call, given));
+    } else {
+        nextok_settings settings = nextok_default_settings();
+        NT_TRY(nt_import("settings", given->settings, &settings, sizeof settings));
+        NT_TRY(begin_without_slots(&call, &settings, &own_runtime));
+        NT_TRY(bind_task(&call, given));
+        NT_TRY(nt_bind_settings(&call, &settings));
+    }
+    if (call.job.requests == 0) {
+        return NEXTOK_OK;
+    }
+    const nt_runtime *runtime = call.binder.runtime;
+    nt_staging staging;
+    NT_TRY(nt_finish_binding(&call.binder, &staging));
+    return runtime->platform->run_job(runtime, &call.job, &staging, call.batch.stream);
+}
+
+static nextok_error run(arguments given) {
+    const nt_fp_modes modes = nt_enter_default_modes();
+    const nextok_error error = check_and_run(&given);
+    nt_restore_modes(modes);
+    return error;
+}
+
+nextok_error nextok_sampler_sample(nextok_sampler *sampler, const nextok_batch *batch,
+                                   const nextok_results *results) {
+    NT_TRY(nt_check_pointer("sampler", sampler));
+    return run(
+        (arguments){.task = NT_SAMPLE, .sampler = sampler, .batch = batch, .results = results});
+}
+
+nextok_error nextok_sampler_process(nextok_sampler *sampler, const nextok_batch *batch,
+                                    nextok_stage stage, nextok_array values, nextok_array status) {
+    NT_TRY(nt_check_pointer("sampler", sampler));
+    return run((arguments){.task = NT_PROCESS,
+                           .sampler = sampler,
+                           .batch = batch,
+                           .values = &values,
+                           .status = &status,
+                           .stage = stage});
+}
+
+nextok_error nextok_sampler_verify(nextok_sampler *sampler, const nextok_batch *batch,
+                                   const nextok_drafts *drafts, const nextok_results *results) {
+    NT_TRY(nt_check_pointer("sampler", sampler));
+    return run((arguments){.task = NT_VERIFY,
+                           .sampler = sampler,
+                           .batch = batch,
+                           .results = results,
+                           .drafts = drafts});
+}
+
+nextok_error nextok_sample(const nextok_settings *settings, const nextok_batch *batch,
+                           const nextok_results *results) {
+    return run(
+        (arguments){.task = NT_SAMPLE, .settings = settings, .batch = batch, .results = results});
+}
+
+nextok_error nextok_score(const nextok_settings *settings, const nextok_batch *batch,
+                          nextok_array tokens, const nextok_results *results) {
+    return run((arguments){.task = NT_SCORE,
+                           .settings = settings,
+                           .batch = batch,
+                           .results = results,
+                           .scored = &tokens});
+}
+
+nextok_error nextok_process(const nextok_settings *settings, const nextok_batch *batch,
+                            nextok_stage stage, nextok_array values, nextok_array status) {
+    return run((arguments){.task = NT_PROCESS,
+                           .settings = settings,
+                           .batch = batch,
+                           .values = &values,
+                           .status = &status,
+                           .stage = stage});
+}

@@ -1,0 +1,44 @@
+/* Bias and penalties. Each is one rounded operation, clamped so that it makes no infinity. */
+#ifndef NT_CORE_EDIT_H
+#define NT_CORE_EDIT_H
+
+#include "core/params.h"
+
+/* What a request knows about one token. */
+typedef struct nt_tally {
+    uint32_t in_prompt; /* occurrences inside the penalty window */
+    uint32_t in_output;
+    float bias;
+    bool stops;
+} nt_tally;
+
+NT_INLINE float nt_repetition_penalised(float value, float penalty) {
+    return value > 0.0F ? value / penalty : value * penalty;
+}
+
+/* `value` and the bias are finite. */
+NT_INLINE float nt_edited(const nt_editing *editing, nt_tally tally, float value) {
+    const bool repeated =
+        tally.in_output > 0 || (editing->repetition_sees_prompt && tally.in_prompt > 0);
+    const uint32_t count = tally.in_output + (editing->counts_see_prompt ? tally.in_prompt : 0);
+    for (nt_plan plan = editing->edits; plan; plan = NT_PLAN_REST(plan)) {
+        switch (NT_PLAN_STEP(plan)) {
+        case NT_BIAS:
+            value += tally.bias;
+            break;
+        case NT_REPETITION:
+            value = repeated ? nt_repetition_penalised(value, editing->repetition) : value;
+            break;
+        case NT_FREQUENCY:
+            value -= nt_clamp_finite(editing->frequency * (float)count);
+            break;
+        default:
+            value -= count > 0 ? editing->presence : 0.0F;
+            break;
+        }
+        value = nt_clamp_finite(value);
+    }
+    return value;
+}
+
+#endif

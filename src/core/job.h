@@ -1,0 +1,171 @@
+/* A checked call that reads logits, and how each of its rows is set up from it. */
+#ifndef NT_CORE_JOB_H
+#define NT_CORE_JOB_H
+
+#include "core/row.h"
+#include "core/slot_ops.h"
+
+typedef enum nt_task { NT_SAMPLE, NT_SCORE, NT_PROCESS, NT_VERIFY } nt_task;
+
+/* The parameters of a call without slots. */
+typedef struct nt_settings {
+    nt_sampling sampling; /* for all rows, unless they vary */
+    bool vary;
+    bool number_rows;
+    bool fresh_seeds; /* each row adds its number to the seed */
+    nt_column seed, temperature, top_k, top_p, min_p, convention;
+} nt_settings;
+
+typedef struct nt_drafts {
+    nt_column tokens, ends, parents, probs;
+    nt_column accepted, path;
+    int32_t most;  /* drafts in one request */
+    int64_t total; /* drafts in a ragged call */
+} nt_drafts;
+
+typedef struct nt_outputs {
+    nt_column logprob, rank, top_tokens, top_logprobs, entropy, kept_count, kept_mask;
+    nt_column values; /* of a process call */
+} nt_outputs;
+
+/* On CUDA this is the kernel's argument. What every step reads comes first, to share cache lines.
+ */
+typedef struct nt_job {
+    nt_task task;
+    int32_t vocab;
+    int32_t requests; /* the units of work: rows, except in verify */
+    int32_t inner;    /* the length of the rows' second axis, or 1 */
+    int32_t fallback_token;
+    uint8_t logprobs_mode;
+    uint8_t stage;
+    bool linear;
+    bool has_slots;
+    bool has_extras;     /* any of logits_rows, mask_rows, positions and append */
+    bool wants_logprobs; /* any of logprob, rank, top_tokens and entropy */
+    bool wants_kept;
+    bool may_append;
+    nt_column logits, slot_ids, mask, tokens, status;
+    nt_slots slots;
+    nt_column logits_rows, mask_rows, positions, append;
+    int64_t logits_count, mask_count; /* the rows that logits_rows and mask_rows choose from */
+    nt_settings settings;
+    nt_column scored; /* the tokens of a score call */
+    nt_outputs outputs;
+    nt_drafts drafts;
+} nt_job;
+
+/* Where a row's inputs and outputs are. They differ only in verify. */
+typedef struct nt_place {
+    nt_at request; /* slot, settings, position and status */
+    nt_at source;  /* logits and mask */
+    nt_at result;
+} nt_place;
+
+NT_INLINE bool nt_row_appends(const nt_job *job, nt_at at) {
+    return job->may_append &&
+           (!job->has_extras || !nt_given(&job->append) || nt_integer(&job->append, at) != 0);
+}
+
+/* Reads a row's settings into `params`, and tells whether they are valid. */
+NT_INLINE bool nt_read_settings(const nt_settings *settings, nt_at at, nextok_params *params) {
+    const int64_t convention = nt_integer(&settings->convention, at);
+    params->temperature = nt_real(&settings->temperature, at);
+    params->top_k = nt_integer(&settings->top_k, at);
+    params->top_p = nt_real(&settings->top_p, at);
+    params->min_p = nt_real(&settings->min_p, at);
+    params->convention = (int32_t)convention;
+    return nt_valid_temperature(params->temperature) && nt_valid_top_k(params->top_k) &&
+           nt_valid_share(params->top_p) && nt_valid_share(params->min_p) &&
+           nt_valid_convention(convention);
+}
+
+NT_INLINE uint32_t nt_admit_settings(const nt_job *job, nt_at at, nt_row *row) {
+    const nt_settings *settings = &job->settings;
+    const uint64_t number = (uint64_t)at.outer * (uint64_t)job->inner + (uint64_t)at.inner;
+    memset(&row->state, 0, sizeof row->state);
+    row->state.seed =
+        (uint64_t)nt_integer(&settings->seed, at) + (settings->fresh_seeds ? number : 0);
+    row->state.rules.sampling = settings->sampling;
+    row->noise_position = settings->number_rows ? number : 0;
+    row->allowed = NULL;
+    row->touched = NULL;
+    if (settings->vary) {
+        nextok_params params;
+        if (!nt_read_settings(settings, at, &params)) {
+            return NEXTOK_STATUS_BAD_INPUT;
+        }
+        row->state.rules.sampling = nt_plan_sampling(&params, job->vocab);
+    }
+    return 0;
+}
+
+/* `id` is in range. */
+NT_INLINE uint32_t nt_admit_slot(const nt_job *job, int64_t id, nt_row *row) {
+    const nt_slot slot = nt_slot_at(&job->slots, id);
+    const nt_state state = *slot.state;
+    row->slot = slot;
+    row->state = state;
+    row->allowed = state.rules.restricted ? slot.allowed : NULL;
+    row->touched = state.rules.editing.edits || nt_bans_stops(&state) ? slot.notes.touched : NULL;
+    row->noise_position = (uint64_t)state.position;
+    return nt_phase_status(state.phase);
+}
+
+/* Applies the optional index and position arrays. False if one holds a bad value. */
+NT_INLINE bool nt_admit_extras(const nt_job *job, const nt_place *place, nt_row *row) {
+    if (nt_given(&job->logits_rows)) {
+        const int64_t index = nt_integer(&job->logits_rows, place->source);
+        if (index < 0 || index >= job->logits_count) {
+            return false;
+        }
+        row->logits = nt_entry(&job->logits, nt_row_at(index, 0));
+    }
+    if (nt_given(&job->mask_rows)) {
+        const int64_t index = nt_integer(&job->mask_rows, place->source);
+        if (index < -1 || index >= job->mask_count) {
+            return false;
+        }
+        row->mask = index < 0 ? NULL : (const uint32_t *)nt_entry(&job->mask, nt_row_at(index, 0));
+    }
+    if (nt_given(&job->positions)) {
+        const int64_t position = nt_integer(&job->positions, place->request);
+        const uint64_t drafts_before = job->task == NT_VERIFY ? (uint64_t)place->result.inner : 0;
+        row->noise_position =
+            (uint64_t)position + (job->has_slots ? drafts_before : row->noise_position);
+        return position >= 0;
+    }
+    return true;
+}
+
+/* Fills in `row`. `slot_id` is the row's entry in the job's slots, if it has any. */
+NT_INLINE void nt_admit(const nt_job *job, const nt_place *place, int64_t slot_id, bool repeated,
+                        nt_row *row) {
+    row->runs = false;
+    if (job->has_slots) {
+        row->status = nt_slot_id_status(&job->slots, slot_id, repeated);
+        if (row->status || slot_id < 0) {
+            return;
+        }
+        row->status = nt_admit_slot(job, slot_id, row);
+    } else {
+        row->status = nt_admit_settings(job, place->request, row);
+    }
+    if (row->status) {
+        return;
+    }
+    row->logits = nt_entry(&job->logits, place->source);
+    row->mask = nt_given(&job->mask) ? (const uint32_t *)nt_entry(&job->mask, place->source) : NULL;
+    row->mask_words = job->mask.width;
+    row->dtype = job->logits.dtype;
+    row->vocab = job->vocab;
+    row->linear = job->linear;
+    if (job->has_extras && !nt_admit_extras(job, place, row)) {
+        row->status = NEXTOK_STATUS_BAD_INPUT;
+        return;
+    }
+    row->status = nt_first_needed(&row->state) < row->state.oldest ? NEXTOK_STATUS_TRUNCATED : 0;
+    row->appends = nt_row_appends(job, place->request);
+    row->runs = true;
+}
+
+#endif

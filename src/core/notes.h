@@ -1,0 +1,112 @@
+/* A slot's notes: a cache that gives a token's tally in O(1), and can be rebuilt from the slot's
+ * history and lists. A bitmap says which tokens have notes; a hash table holds them. */
+#ifndef NT_CORE_NOTES_H
+#define NT_CORE_NOTES_H
+
+#include "core/edit.h"
+#include "core/team.h"
+
+typedef enum nt_note_kind {
+    NT_NOTE_PROMPT,
+    NT_NOTE_OUTPUT,
+    NT_NOTE_BIAS,
+    NT_NOTE_STOP
+} nt_note_kind;
+
+typedef struct __attribute__((aligned(8))) nt_note {
+    uint32_t label;  /* 0 in a free entry */
+    uint32_t amount; /* a count, or a bias's bits */
+} nt_note;
+
+/* Open addressing with linear probing, never over two thirds full. A token's notes share a home, so
+ * one probe finds them all. */
+typedef struct nt_notes {
+    uint32_t *touched;
+    nt_note *table;
+    uint32_t capacity;
+} nt_notes;
+
+NT_INLINE uint32_t nt_note_label(int32_t token, nt_note_kind kind) {
+    return ((uint32_t)token + 1) << 2 | (uint32_t)kind;
+}
+
+NT_INLINE int32_t nt_note_token(nt_note note) {
+    return (int32_t)(note.label >> 2) - 1;
+}
+
+NT_INLINE uint32_t nt_note_home(nt_notes notes, int32_t token) {
+    const uint32_t hash = (uint32_t)token * 0x9E3779B1U;
+    return (uint32_t)((uint64_t)hash * notes.capacity >> 32);
+}
+
+NT_INLINE uint32_t nt_note_after(nt_notes notes, uint32_t index) {
+    return index + 1 == notes.capacity ? 0 : index + 1;
+}
+
+NT_INLINE uint32_t nt_token_bit(int32_t token) {
+    return 1U << ((uint32_t)token % NT_BLOCK);
+}
+
+NT_INLINE nt_tally nt_notes_tally(nt_notes notes, int32_t token) {
+    nt_tally tally = {0, 0, 0.0F, false};
+    for (uint32_t index = nt_note_home(notes, token);; index = nt_note_after(notes, index)) {
+        const nt_note note = notes.table[index];
+        if (note.label == 0) {
+            return tally;
+        }
+        const uint32_t kind = note.label - nt_note_label(token, NT_NOTE_PROMPT);
+        tally.in_prompt = kind == NT_NOTE_PROMPT ? note.amount : tally.in_prompt;
+        tally.in_output = kind == NT_NOTE_OUTPUT ? note.amount : tally.in_output;
+        tally.bias = kind == NT_NOTE_BIAS ? nt_bits_float(note.amount) : tally.bias;
+        tally.stops |= kind == NT_NOTE_STOP;
+    }
+}
+
+/* The threads of a team may add at once. */
+NT_INLINE void nt_notes_add(nt_notes notes, int32_t token, nt_note_kind kind, uint32_t amount) {
+    const uint32_t label = nt_note_label(token, kind);
+    uint32_t index = nt_note_home(notes, token);
+    nt_shared_or(&notes.touched[token / NT_BLOCK], nt_token_bit(token));
+    for (;; index = nt_note_after(notes, index)) {
+        const uint32_t found = nt_shared_claim(&notes.table[index].label, label);
+        if (found == 0 || found == label) {
+            break;
+        }
+    }
+    nt_shared_add(&notes.table[index].amount, amount);
+}
+
+/* Frees an entry, and moves back the later ones whose probes passed over it. */
+NT_INLINE void nt_notes_erase(nt_notes notes, uint32_t hole) {
+    for (uint32_t index = nt_note_after(notes, hole); notes.table[index].label != 0;
+         index = nt_note_after(notes, index)) {
+        const uint32_t home = nt_note_home(notes, nt_note_token(notes.table[index]));
+        /* Distances forward around the table, in modular arithmetic. */
+        if (index - home >= index - hole) {
+            notes.table[hole] = notes.table[index];
+            hole = index;
+        }
+    }
+    notes.table[hole].label = 0;
+    notes.table[hole].amount = 0;
+}
+
+/* Takes one off a count that is there. For one thread at a time. */
+NT_OUTLINE void nt_notes_remove(nt_notes notes, int32_t token, nt_note_kind kind) {
+    uint32_t target = 0;
+    int32_t notes_of_token = 0;
+    for (uint32_t index = nt_note_home(notes, token); notes.table[index].label != 0;
+         index = nt_note_after(notes, index)) {
+        notes_of_token += nt_note_token(notes.table[index]) == token;
+        target = notes.table[index].label == nt_note_label(token, kind) ? index : target;
+    }
+    if (--notes.table[target].amount > 0) {
+        return;
+    }
+    nt_notes_erase(notes, target);
+    if (notes_of_token == 1) {
+        notes.touched[token / NT_BLOCK] &= ~nt_token_bit(token);
+    }
+}
+
+#endif

@@ -1,0 +1,54 @@
+/* What a row writes besides its token: processed values, and blanks where there is no result. */
+#ifndef NT_CORE_OUTPUT_H
+#define NT_CORE_OUTPUT_H
+
+#include "core/job.h"
+
+/* How a process call turns a kept token's value into its output. */
+typedef struct nt_rendering {
+    nt_softmax softmax; /* only its temperature is set, unless for probabilities */
+    bool probabilities;
+} nt_rendering;
+
+/* -inf stands for a token that is not kept. Zeros are written as +0, as they rank. */
+NT_INLINE float nt_rendered(nt_rendering rendering, float value) {
+    if (rendering.probabilities) {
+        return value > -INFINITY ? nt_probability(rendering.softmax, value) : 0.0F;
+    }
+    return value > -INFINITY ? nt_clamp_finite(value / rendering.softmax.temperature) + 0.0F
+                             : value;
+}
+
+/* Marks the row's top entries from `first` on as unfilled. */
+NT_INLINE void nt_blank_top(const nt_outputs *outputs, nt_at at, int32_t first) {
+    NT_CREW_FOR(i, outputs->top_tokens.width - first) {
+        nt_put_integer(&outputs->top_tokens, at, first + i, -1);
+        nt_put_real(&outputs->top_logprobs, at, first + i, -INFINITY);
+    }
+}
+
+/* Zeroes the row's kept mask from word `first` on. */
+NT_INLINE void nt_blank_kept_mask(const nt_outputs *outputs, nt_at at, int32_t first) {
+    NT_CREW_FOR(i, outputs->kept_mask.width - first) {
+        ((uint32_t *)nt_entry(&outputs->kept_mask, at))[first + i] = 0;
+    }
+}
+
+/* The outputs of a row in which nothing was drawn. */
+NT_OUTLINE void nt_blank_outputs(const nt_job *job, nt_at at) {
+    const nt_outputs *outputs = &job->outputs;
+    if (nt_crew_leader()) {
+        nt_put_real(&outputs->logprob, at, 0, NAN);
+        nt_put_real(&outputs->entropy, at, 0, NAN);
+        nt_put_integer(&outputs->rank, at, 0, 0);
+        nt_put_integer(&outputs->kept_count, at, 0, 0);
+    }
+    nt_blank_top(outputs, at, 0);
+    nt_blank_kept_mask(outputs, at, 0);
+    NT_CREW_FOR(token, job->task == NT_PROCESS ? job->vocab : 0) {
+        nt_store_element(nt_entry(&outputs->values, at), outputs->values.dtype, token,
+                         job->stage == NEXTOK_STAGE_PROBABILITIES ? 0.0F : -INFINITY);
+    }
+}
+
+#endif

@@ -1,0 +1,83 @@
+/* The draw is a race: the token with the highest value / temperature - log(noise) wins. That is an
+ * exact draw which needs no total, and whose parts merge by a plain maximum. */
+#ifndef NT_CORE_RACE_H
+#define NT_CORE_RACE_H
+
+#include "core/element.h"
+#include "core/key.h"
+#include "core/measure.h"
+#include "core/noise.h"
+
+/* A draw from max(p - q, 0), where p is the row's softmax and q is a drafter's distribution. */
+typedef struct nt_residual {
+    const void *draft_probs;
+    int32_t dtype;
+    nt_softmax softmax;
+} nt_residual;
+
+typedef struct nt_race {
+    nt_noise noise;
+    double inverse_temperature;
+    bool linear;                 /* values are probabilities */
+    const nt_residual *residual; /* NULL in a plain draw */
+} nt_race;
+
+typedef struct nt_entrant {
+    double score;
+    nt_key key; /* 0: nobody */
+    float noise;
+} nt_entrant;
+
+NT_INLINE nt_entrant nt_nobody(void) {
+    const nt_entrant nobody = {-(double)INFINITY, 0, 0.0F};
+    return nobody;
+}
+
+/* NaN and negative entries count as 0. */
+NT_INLINE float nt_draft_probability(const nt_residual *residual, int32_t token) {
+    const float probability = nt_load_element(residual->draft_probs, residual->dtype, token);
+    return probability > 0.0F ? probability : 0.0F;
+}
+
+NT_INLINE nt_entrant nt_enter(const nt_race *race, nt_key key, nt_block_noise block) {
+    const float value = nt_key_value(key);
+    const int32_t token = nt_key_token(key);
+    nt_entrant entrant;
+    entrant.key = key;
+    entrant.noise = nt_noise_of_token(race->noise, block, token);
+    entrant.score =
+        race->linear ? (double)nt_log(value) : (double)value * race->inverse_temperature;
+    if (race->residual) {
+        /* Dividing the noise by the share of p that is left keeps every ceiling valid. */
+        const float drafted = nt_draft_probability(race->residual, token);
+        const float share = 1.0F - drafted / nt_probability(race->residual->softmax, value);
+        if (!(share > 0.0F || drafted == 0.0F)) {
+            return nt_nobody();
+        }
+        entrant.noise /= drafted == 0.0F ? 1.0F : share;
+    }
+    entrant.score -= (double)nt_log(entrant.noise);
+    return entrant;
+}
+
+/* Huge values absorb the noise's logarithm, so equal scores go to the smaller noise first. */
+NT_INLINE bool nt_beats(nt_entrant a, nt_entrant b) {
+    if (a.score != b.score) {
+        return a.score > b.score;
+    }
+    return a.noise != b.noise ? a.noise < b.noise : nt_key_token(a.key) < nt_key_token(b.key);
+}
+
+/* An estimate of the best score that values up to `bound` can reach with luck up to `luck`. */
+NT_INLINE float nt_score_ceiling(const nt_race *race, float bound, float luck) {
+    return race->linear ? nt_log_chord(bound) + 0.06F + luck
+                        : fmaf(bound, (float)race->inverse_temperature, luck);
+}
+
+/* No token under a ceiling below this can beat or tie `score`. A ceiling errs by 2^-22 of its size
+ * through float rounding, and by 2e-4 through the logarithms; the margin covers both four times. */
+NT_INLINE float nt_ceiling_to_beat(double score) {
+    return (float)(score - (fabs(score) * 0x1p-20 + 1e-3));
+}
+
+#endif

@@ -1,0 +1,94 @@
+/* The threads that work on one request together.
+ *
+ * On the host that is one thread, and everything here is trivial. On CUDA a *team* is a thread
+ * block, and a *crew* is the cluster of teams that share a row. Shared code is run by every thread
+ * alike, so its branches must not depend on the thread, and only a leader writes what all compute.
+ */
+#ifndef NT_CORE_TEAM_H
+#define NT_CORE_TEAM_H
+
+#include "core/base.h"
+
+#ifdef __CUDACC__
+#include "core/team_cuda.cuh"
+#else
+
+#define NT_TEAM_SIZE 1
+
+NT_INLINE int32_t nt_team_rank(void) {
+    return 0;
+}
+
+NT_INLINE void nt_team_sync(void) {}
+
+/* Like every collective here, this also synchronises the team. */
+NT_INLINE bool nt_team_any(bool mine) {
+    return mine;
+}
+
+/* How many threads say true. */
+NT_INLINE int32_t nt_team_count(bool mine) {
+    return mine ? 1 : 0;
+}
+
+/* The sum over the threads of lower rank, and in *total over all. */
+NT_INLINE uint64_t nt_team_prefix(uint64_t mine, uint64_t *total) {
+    *total = mine;
+    return 0;
+}
+
+NT_INLINE int32_t nt_crew_teams(void) {
+    return 1;
+}
+
+NT_INLINE int32_t nt_crew_team(void) {
+    return 0;
+}
+
+NT_INLINE void nt_crew_sync(void) {}
+
+/* Updates to memory that the team shares. Each returns the old value. */
+NT_INLINE uint32_t nt_shared_add(uint32_t *target, uint32_t amount) {
+    *target += amount;
+    return *target - amount;
+}
+
+NT_INLINE uint32_t nt_shared_or(uint32_t *target, uint32_t bits) {
+    const uint32_t old = *target;
+    *target |= bits;
+    return old;
+}
+
+NT_INLINE uint32_t nt_shared_claim(uint32_t *target, uint32_t value_if_zero) {
+    const uint32_t old = *target;
+    *target = old ? old : value_if_zero;
+    return old;
+}
+
+#endif
+
+NT_INLINE bool nt_team_leader(void) {
+    return nt_team_rank() == 0;
+}
+
+NT_INLINE int32_t nt_crew_size(void) {
+    return nt_crew_teams() * NT_TEAM_SIZE;
+}
+
+NT_INLINE int32_t nt_crew_rank(void) {
+    return nt_crew_team() * NT_TEAM_SIZE + nt_team_rank();
+}
+
+NT_INLINE bool nt_crew_leader(void) {
+    return nt_crew_rank() == 0;
+}
+
+/* Deals 0 .. count - 1 out among the threads. */
+// NOLINTBEGIN(bugprone-macro-parentheses): `index` is being declared
+#define NT_TEAM_FOR(index, count)                                                                  \
+    NT_NO_UNROLL for (int32_t index = nt_team_rank(); index < (count); index += NT_TEAM_SIZE)
+#define NT_CREW_FOR(index, count)                                                                  \
+    NT_NO_UNROLL for (int32_t index = nt_crew_rank(); index < (count); index += nt_crew_size())
+// NOLINTEND(bugprone-macro-parentheses)
+
+#endif

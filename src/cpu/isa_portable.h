@@ -1,0 +1,68 @@
+/* The vector operations that the CPU kernels are written over, in plain C for any processor. The
+ * other isa_*.h headers give the same names the same meaning. */
+#ifndef NT_CPU_ISA_PORTABLE_H
+#define NT_CPU_ISA_PORTABLE_H
+
+#include "core/element.h"
+
+#define NT_LANES 4
+
+/* Arithmetic operators work on it lane by lane. */
+typedef float nt_vec __attribute__((vector_size(16)));
+typedef int32_t nt_vec_flags __attribute__((vector_size(16)));
+
+NT_INLINE nt_vec nt_vec_splat(float value) {
+    const nt_vec result = {value, value, value, value};
+    return result;
+}
+
+/* Widens the elements from `index` on, at any alignment. */
+NT_INLINE nt_vec nt_vec_load(const void *row, int32_t dtype, int64_t index) {
+    const nt_vec result = {
+        nt_load_element(row, dtype, index), nt_load_element(row, dtype, index + 1),
+        nt_load_element(row, dtype, index + 2), nt_load_element(row, dtype, index + 3)};
+    return result;
+}
+
+/* Narrows as nt_store_element does, except that a NaN may become any NaN. */
+NT_INLINE void nt_vec_store(void *row, int32_t dtype, int64_t index, nt_vec values) {
+    for (int32_t lane = 0; lane < NT_LANES; lane++) {
+        nt_store_element(row, dtype, index + lane, values[lane]);
+    }
+}
+
+NT_INLINE nt_vec nt_vec_choose(nt_vec_flags flags, nt_vec if_set, nt_vec otherwise) {
+    return (nt_vec)((flags & (nt_vec_flags)if_set) | (~flags & (nt_vec_flags)otherwise));
+}
+
+/* Unspecified in a lane that holds a NaN. */
+NT_INLINE nt_vec nt_vec_max(nt_vec a, nt_vec b) {
+    return nt_vec_choose(a > b, a, b);
+}
+
+/* Lane i comes from `if_set` where bit `first + i` of the word is set. */
+NT_INLINE nt_vec nt_vec_select(uint32_t word, int32_t first, nt_vec if_set, nt_vec otherwise) {
+    const nt_vec_flags bits = {1, 2, 4, 8};
+    return nt_vec_choose((bits & (int32_t)(word >> first)) != 0, if_set, otherwise);
+}
+
+/* Bit i says whether lane i of `a` is at least that of `b`; a NaN is not. */
+NT_INLINE uint32_t nt_vec_at_least(nt_vec a, nt_vec b) {
+    const nt_vec_flags bits = {1, 2, 4, 8};
+    const nt_vec_flags set = (a >= b) & bits;
+    return (uint32_t)(set[0] | set[1] | set[2] | set[3]);
+}
+
+/* Lane i is the maximum of vectors[i]. */
+NT_INLINE nt_vec nt_vec_max_across(const nt_vec *vectors) {
+    nt_vec result = nt_vec_splat(-INFINITY);
+    NT_UNROLL
+    for (int32_t lane = 0; lane < NT_LANES; lane++) {
+        const nt_vec column = {vectors[0][lane], vectors[1][lane], vectors[2][lane],
+                               vectors[3][lane]};
+        result = nt_vec_max(result, column);
+    }
+    return result;
+}
+
+#endif

@@ -1,0 +1,39 @@
+/* The fast CPU back end. This file is compiled once for each ISA. */
+#include "host/kernel.h"
+
+#include "cpu/race.h"
+#include "cpu/reduce.h"
+#include "cpu/search.h"
+#include "cpu/summarise.h"
+#include "step/step.h"
+
+NT_INLINE void nt_expect_logits(const nt_job *job, nt_at source) {
+    (void)job; /* the processor's own prefetching keeps up */
+    (void)source;
+}
+
+static int32_t group_count(int32_t vocab) {
+    return NT_ROUND_UP(NT_CEIL_DIV(vocab, NT_BLOCK * NT_BLOCK), NT_CEILING_GROUPS);
+}
+
+/* The scratch is three arrays of four bytes a block, and then the rest of the work. */
+static size_t scratch_size(int32_t vocab) {
+    return 3 * (size_t)group_count(vocab) * sizeof(nt_lanes) + sizeof(nt_work);
+}
+
+static void run_request(const nt_job *job, int32_t request, int64_t slot_id, bool repeated,
+                        void *scratch) {
+    const ptrdiff_t groups = group_count(job->vocab);
+    nt_lanes *arrays = scratch;
+    nt_work *work = (nt_work *)(arrays + 3 * groups);
+    work->groups = (int32_t)groups;
+    work->bounds = arrays;
+    work->spare = arrays + groups;
+    work->picked = (int32_t *)(arrays + 2 * groups);
+    for (int32_t block = NT_CEIL_DIV(job->vocab, NT_BLOCK); block < groups * NT_BLOCK; block++) {
+        *nt_value_at(work->bounds, block) = -INFINITY;
+    }
+    nt_run_request(work, &work->row, job, request, slot_id, repeated);
+}
+
+const nt_kernel NT_FOR_ISA(kernel) = {scratch_size, run_request};

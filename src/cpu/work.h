@@ -1,0 +1,139 @@
+/* A CPU thread's memory for one row, and how it opens the blocks that the summary points to. */
+#ifndef NT_CPU_WORK_H
+#define NT_CPU_WORK_H
+
+#include "cpu/vector.h"
+
+#define NT_LIST_CAPACITY 2048
+
+#include "step/primitives.h"
+
+struct nt_work {
+    nt_row row;
+    /* A value a block, in groups of 32 blocks. Bounds past the last block are -inf. */
+    nt_lanes *bounds;
+    nt_lanes *spare;
+    int32_t *picked; /* room for every block */
+    int32_t groups;
+    uint32_t found;
+    bool clean;      /* no value that the summary saw needed nt_plain_value */
+    bool serves_raw; /* the summary is also one of the raw view */
+    nt_list list;
+    nt_histogram histogram;
+};
+
+NT_INLINE float *nt_value_at(nt_lanes *groups, int32_t block) {
+    return &groups[(uint32_t)block / NT_BLOCK].values[(uint32_t)block % NT_BLOCK];
+}
+
+/* No token of the block has a higher key. */
+NT_INLINE nt_key nt_block_key(const nt_work *work, int32_t block) {
+    return nt_make_key(*nt_value_at(work->bounds, block), block * NT_BLOCK);
+}
+
+/* The first block that has the largest value, or -1 if all are -inf. */
+NT_INLINE int32_t nt_largest_block(const nt_lanes *groups, int32_t count) {
+    nt_vec most = nt_vec_splat(-INFINITY);
+    for (int32_t group = 0; group < count; group++) {
+        most = nt_vec_max(most, nt_lanes_fold(&groups[group]));
+    }
+    const float largest = nt_vec_largest(most);
+    for (int32_t group = 0; largest > -INFINITY; group++) {
+        const uint32_t word = nt_lanes_at_least(&groups[group], largest);
+        if (word) {
+            return group * NT_BLOCK + nt_lowest_bit(word);
+        }
+    }
+    return -1;
+}
+
+/* Lists in work->picked the blocks whose value is at least `floor`, and starts to fetch them. */
+NT_INLINE int32_t nt_pick(nt_work *work, const nt_lanes *groups, float floor) {
+    const char *logits = work->row.logits;
+    const ptrdiff_t block_size = (ptrdiff_t)NT_BLOCK * nt_element_size(work->row.dtype);
+    int32_t count = 0;
+    for (int32_t group = 0; group < work->groups; group++) {
+        NT_FOR_EACH_BIT(lane, nt_lanes_at_least(&groups[group], floor)) {
+            work->picked[count++] = group * NT_BLOCK + (int32_t)lane;
+        }
+    }
+    for (int32_t i = 0; i < NT_MIN(count, 128); i++) {
+        __builtin_prefetch(logits + work->picked[i] * block_size);
+        __builtin_prefetch(logits + work->picked[i] * block_size + block_size / 2);
+    }
+    return count;
+}
+
+/* Lists the blocks that can reach the window. Ties at its end leave out those after its token. */
+NT_OUTLINE int32_t nt_pick_blocks(nt_work *work, nt_window window) {
+    const int32_t count = nt_pick(work, work->bounds, nt_key_value(window.low));
+    if (nt_key_token(window.low) == NT_LAST_TOKEN) {
+        return count;
+    }
+    int32_t kept = 0;
+    for (int32_t i = 0; i < count; i++) {
+        work->picked[kept] = work->picked[i];
+        kept += nt_block_key(work, work->picked[i]) >= window.low;
+    }
+    return kept;
+}
+
+/* Which lanes of a block's values have a key of at least `key`. */
+NT_INLINE uint32_t nt_lanes_reaching(const nt_lanes *lanes, int32_t block, nt_key key) {
+    const int32_t last_tied = nt_key_token(key) - block * NT_BLOCK;
+    if (last_tied >= NT_BLOCK - 1) {
+        return nt_lanes_at_least(lanes, nt_key_value(key));
+    }
+    const uint32_t above = nt_lanes_at_least(lanes, nt_key_value(key + NEXTOK_MAX_VOCAB));
+    return last_tied < 0
+               ? above
+               : above | (nt_lanes_at_least(lanes, nt_key_value(key)) & ((2U << last_tied) - 1));
+}
+
+NT_OUTLINE void nt_load_slowly(const nt_row *row, nt_view view, int32_t block, nt_lanes *lanes) {
+    for (int32_t lane = 0; lane < NT_BLOCK; lane++) {
+        const int32_t token = block * NT_BLOCK + lane;
+        lanes->values[lane] =
+            token < row->vocab
+                ? nt_plain_value(row, view, nt_load_element(row->logits, row->dtype, token))
+                : -INFINITY;
+    }
+}
+
+/* The block's values, -inf where banned. Those that cannot reach the window may be left unedited.
+ */
+NT_INLINE void nt_load_block(const nt_work *work, nt_view view, nt_window window, int32_t block,
+                             nt_lanes *lanes) {
+    const nt_row *row = &work->row;
+    if (work->clean && (block + 1) * NT_BLOCK <= row->vocab) {
+        NT_WITH_DTYPE(row->dtype, nt_lanes_load, lanes, row->logits, (int64_t)block * NT_BLOCK);
+    } else {
+        nt_load_slowly(row, view, block, lanes);
+    }
+    if (nt_is_masked(row, view)) {
+        nt_lanes_keep(lanes, nt_allowed_word(row, view, block));
+    }
+    const uint32_t touched = nt_touched_word(row, view, block);
+    if (touched) {
+        NT_FOR_EACH_BIT(lane,
+                        touched & nt_lanes_at_least(lanes, nt_lowest_to_edit(row, view, window))) {
+            const int32_t token = block * NT_BLOCK + (int32_t)lane;
+            lanes->values[lane] = nt_noted_value(row, view, token, lanes->values[lane]);
+        }
+    }
+}
+
+/* Loads a block, and returns which of its tokens are in the window. */
+NT_INLINE uint32_t nt_open_block(const nt_work *work, nt_view view, nt_window window, int32_t block,
+                                 nt_lanes *lanes) {
+    nt_load_block(work, view, window, block, lanes);
+    const uint32_t reaching = nt_lanes_reaching(lanes, block, window.low);
+    const bool open_ended = window.high == nt_live_window(&work->row).high;
+    return open_ended ? reaching : reaching & ~nt_lanes_reaching(lanes, block, window.high + 1);
+}
+
+NT_INLINE nt_key nt_lane_key(const nt_lanes *lanes, int32_t block, uint32_t lane) {
+    return nt_make_key(lanes->values[lane], block * NT_BLOCK + (int32_t)lane);
+}
+
+#endif

@@ -1,0 +1,263 @@
+/* The contract written plainly: edit every token, sort them all, cut, and race all that are left.
+ * It counts from the history itself, so comparing with it also checks the other back ends' notes.
+ */
+#include <stdlib.h>
+
+#include "core/request.h"
+#include "host/kernel.h"
+
+struct nt_work {
+    nt_row row;
+    nt_tally *tallies; /* by token */
+    nt_key *keys;
+};
+
+/* The tokens that are left, in order. */
+typedef struct ranking {
+    const nt_key *keys;
+    int32_t count;
+    uint32_t status;
+} ranking;
+
+static void tally_tokens(nt_work *work) {
+    const nt_row *row = &work->row;
+    const nt_state *state = &row->state;
+    memset(work->tallies, 0, (size_t)row->vocab * sizeof *work->tallies);
+    for (int64_t index = nt_first_counted(state); index < state->position; index++) {
+        nt_tally *tally = &work->tallies[*nt_history_at(&row->slot, index)];
+        tally->in_prompt += index < 0;
+        tally->in_output += index >= 0;
+    }
+    for (int32_t i = 0; i < state->rules.bias_count; i++) {
+        work->tallies[row->slot.bias[i].token].bias = row->slot.bias[i].value;
+    }
+    for (int32_t i = 0; i < state->rules.stop_count; i++) {
+        work->tallies[row->slot.stops[i]].stops = true;
+    }
+}
+
+static int by_rank(const void *a, const void *b) {
+    return *(const nt_key *)a > *(const nt_key *)b ? -1 : 1;
+}
+
+static ranking rank_view(nt_work *work, nt_view view) {
+    const nt_row *row = &work->row;
+    ranking ranked = {work->keys, 0, 0};
+    for (int32_t token = 0; token < row->vocab; token++) {
+        const nt_tally tally = work->tallies[token];
+        if (!(nt_allowed_word(row, view, token / NT_BLOCK) & nt_token_bit(token)) ||
+            ((view & NT_VIEW_BANS) && nt_tally_bans(tally, view))) {
+            continue;
+        }
+        const float logit = nt_load_element(row->logits, row->dtype, token);
+        float value = nt_plain_value(row, view, logit);
+        if (value > -INFINITY && (view & NT_VIEW_EDITS)) {
+            value = nt_edited(&row->state.rules.editing, tally, value);
+        }
+        if (nt_in_window(nt_live_window(row), nt_make_key(value, token))) {
+            work->keys[ranked.count++] = nt_make_key(value, token);
+        }
+        ranked.status |= nt_logit_status(logit);
+    }
+    qsort(work->keys, (size_t)ranked.count, sizeof *work->keys, by_rank);
+    return ranked;
+}
+
+static ranking rank_tokens(nt_work *work, nt_view view) {
+    const ranking ranked = rank_view(work, view);
+    return ranked.status & NEXTOK_STATUS_INF ? rank_view(work, nt_infinite_view(view)) : ranked;
+}
+
+static float value_at(ranking ranked, int32_t index) {
+    return nt_key_value(ranked.keys[index]);
+}
+
+/* The token's index, or the count if it is not there. */
+static int32_t index_of(ranking ranked, int32_t token) {
+    int32_t index = 0;
+    while (index < ranked.count && nt_key_token(ranked.keys[index]) != token) {
+        index++;
+    }
+    return index;
+}
+
+static uint64_t sum_of(ranking ranked, nt_measure measure) {
+    uint64_t sum = 0;
+    for (int32_t i = 0; i < ranked.count; i++) {
+        sum += nt_measure_of(measure, value_at(ranked, i));
+    }
+    return sum;
+}
+
+static nt_softmax softmax_of(const nt_row *row, ranking ranked, float temperature) {
+    const nt_measure mass = nt_mass_measure(row->linear, value_at(ranked, 0), temperature);
+    const nt_softmax softmax = {mass, temperature, (float)sum_of(ranked, mass)};
+    return softmax;
+}
+
+static int32_t kept_by_top_p(const nt_row *row, ranking ranked) {
+    const nt_sampling *sampling = &row->state.rules.sampling;
+    const nt_measure mass =
+        nt_mass_measure(row->linear, value_at(ranked, 0), sampling->cut_temperature);
+    const uint64_t goal = nt_nucleus_mass(sampling->top_p, sum_of(ranked, mass));
+    int32_t count = 0;
+    for (uint64_t before = 0; count < ranked.count && before < goal; count++) {
+        before += nt_measure_of(mass, value_at(ranked, count));
+    }
+    return count;
+}
+
+static int32_t kept_by_min_p(const nt_row *row, ranking ranked) {
+    const double floor =
+        nt_min_p_floor(&row->state.rules.sampling, row->linear, value_at(ranked, 0));
+    int32_t count = 0;
+    while (count < ranked.count && (double)value_at(ranked, count) >= floor) {
+        count++;
+    }
+    return count;
+}
+
+static ranking cut(const nt_row *row, ranking ranked) {
+    const nt_sampling *sampling = &row->state.rules.sampling;
+    for (nt_plan plan = sampling->cuts; plan; plan = NT_PLAN_REST(plan)) {
+        if (NT_PLAN_STEP(plan) == NT_TOP_K) {
+            ranked.count = NT_MIN(ranked.count, sampling->top_k);
+        } else if (NT_PLAN_STEP(plan) == NT_TOP_P) {
+            ranked.count = kept_by_top_p(row, ranked);
+        } else {
+            ranked.count = kept_by_min_p(row, ranked);
+        }
+    }
+    return ranked;
+}
+
+/* -1 if nobody enters. */
+static int32_t race_all(const nt_row *row, ranking kept, nt_draw draw) {
+    const nt_race race = nt_row_race(row, draw);
+    nt_entrant best = nt_nobody();
+    for (int32_t i = 0; i < kept.count; i++) {
+        const nt_block_noise block =
+            nt_noise_of_block(race.noise, nt_key_token(kept.keys[i]) / NT_BLOCK);
+        const nt_entrant entrant = nt_enter(&race, kept.keys[i], block);
+        best = nt_beats(entrant, best) ? entrant : best;
+    }
+    return best.key ? nt_key_token(best.key) : -1;
+}
+
+static int32_t draw_against_draft(nt_row *row, ranking kept, int32_t draft) {
+    int32_t token = -1;
+    if (draft >= 0) {
+        row->residual.softmax = softmax_of(row, kept, row->state.rules.sampling.temperature);
+        const int32_t index = index_of(kept, draft);
+        const bool accepted = index < kept.count && nt_accepts(row, draft, value_at(kept, index));
+        token = accepted ? draft : race_all(row, kept, NT_DRAW_RESIDUAL);
+    }
+    return token >= 0 ? token : race_all(row, kept, NT_DRAW_FRESH);
+}
+
+static int32_t choose(nt_row *row, const nt_job *job, ranking kept, int32_t proposal) {
+    if (job->task == NT_SCORE) {
+        return proposal;
+    }
+    if (job->task == NT_PROCESS || row->state.rules.sampling.greedy) {
+        return nt_key_token(kept.keys[0]);
+    }
+    return nt_given(&job->drafts.probs) ? draw_against_draft(row, kept, proposal)
+                                        : race_all(row, kept, NT_DRAW_PLAIN);
+}
+
+static void write_values(const nt_row *row, const nt_job *job, nt_at at, ranking kept) {
+    const float temperature =
+        job->stage == NEXTOK_STAGE_EDITED ? 1.0F : row->state.rules.sampling.temperature;
+    const nt_rendering rendering = {softmax_of(row, kept, temperature),
+                                    job->stage == NEXTOK_STAGE_PROBABILITIES};
+    nt_blank_outputs(job, at);
+    for (int32_t i = 0; i < kept.count; i++) {
+        nt_store_element(nt_entry(&job->outputs.values, at), job->outputs.values.dtype,
+                         nt_key_token(kept.keys[i]), nt_rendered(rendering, value_at(kept, i)));
+    }
+}
+
+static void write_kept(const nt_outputs *outputs, nt_at at, ranking kept) {
+    nt_put_integer(&outputs->kept_count, at, 0, kept.count);
+    nt_blank_kept_mask(outputs, at, 0);
+    for (int32_t i = 0; nt_given(&outputs->kept_mask) && i < kept.count; i++) {
+        const int32_t token = nt_key_token(kept.keys[i]);
+        ((uint32_t *)nt_entry(&outputs->kept_mask, at))[token / NT_BLOCK] |= nt_token_bit(token);
+    }
+}
+
+static void write_logprobs(const nt_outputs *outputs, nt_at at, ranking ranked, nt_softmax softmax,
+                           int32_t token) {
+    const int32_t index = index_of(ranked, token);
+    const int32_t listed = NT_MIN(ranked.count, outputs->top_tokens.width);
+    nt_measure moment = softmax.mass;
+    moment.kind = NT_MOMENT;
+    nt_put_real(&outputs->logprob, at, 0,
+                index < ranked.count ? nt_logprob(softmax, value_at(ranked, index)) : -INFINITY);
+    nt_put_integer(&outputs->rank, at, 0, index + 1);
+    nt_put_real(&outputs->entropy, at, 0, nt_entropy(softmax, sum_of(ranked, moment)));
+    for (int32_t i = 0; i < listed; i++) {
+        nt_put_integer(&outputs->top_tokens, at, i, nt_key_token(ranked.keys[i]));
+        nt_put_real(&outputs->top_logprobs, at, i, nt_logprob(softmax, value_at(ranked, i)));
+    }
+    nt_blank_top(outputs, at, listed);
+}
+
+NT_INLINE nt_verdict nt_decide(nt_work *work, nt_row *row, const nt_job *job, nt_at result,
+                               int32_t proposal) {
+    const nt_sampling *sampling = &row->state.rules.sampling;
+    tally_tokens(work);
+    nt_view view = nt_full_view(row);
+    ranking all = rank_tokens(work, view);
+    if (all.count == 0) {
+        view &= ~NT_VIEW_NO_STOPS;
+        all = rank_tokens(work, view);
+    }
+    nt_verdict verdict = {-1, all.status};
+    if (all.count == 0) {
+        return verdict;
+    }
+
+    const ranking kept = cut(row, all);
+    ranking drawn_from = kept;
+    drawn_from.count = sampling->greedy ? 1 : kept.count;
+    verdict.token = choose(row, job, kept, proposal);
+
+    if (job->task == NT_PROCESS) {
+        const ranking by_stage[] = {kept, all, drawn_from};
+        write_values(row, job, result, by_stage[job->stage]);
+    }
+    write_kept(&job->outputs, result, drawn_from);
+    if (job->wants_logprobs) {
+        ranking described = job->logprobs_mode == NEXTOK_LOGPROBS_PROCESSED ? drawn_from : all;
+        float temperature = sampling->temperature;
+        if (job->logprobs_mode == NEXTOK_LOGPROBS_RAW ||
+            job->logprobs_mode == NEXTOK_LOGPROBS_MASKED) {
+            const bool raw = job->logprobs_mode == NEXTOK_LOGPROBS_RAW;
+            described = rank_tokens(work, raw ? NT_VIEW_RAW : view & ~NT_VIEW_EDITS);
+            temperature = 1.0F;
+        }
+        write_logprobs(&job->outputs, result, described, softmax_of(row, described, temperature),
+                       verdict.token);
+    }
+    return verdict;
+}
+
+NT_INLINE void nt_expect_logits(const nt_job *job, nt_at source) {
+    (void)job;
+    (void)source;
+}
+
+static size_t scratch_size(int32_t vocab) {
+    return (size_t)vocab * (sizeof(nt_key) + sizeof(nt_tally));
+}
+
+static void run_request(const nt_job *job, int32_t request, int64_t slot_id, bool repeated,
+                        void *scratch) {
+    nt_work work = {.keys = scratch};
+    work.tallies = (nt_tally *)(work.keys + job->vocab);
+    nt_run_request(&work, &work.row, job, request, slot_id, repeated);
+}
+
+const nt_kernel nt_reference_kernel = {scratch_size, run_request};

@@ -1,0 +1,99 @@
+/* The draws that take more than one race. */
+#ifndef NT_STEP_DRAW_H
+#define NT_STEP_DRAW_H
+
+#include "step/cut.h"
+
+/* After this many winners outside the nucleus, finding its end is cheaper than racing on. */
+#define NT_NUCLEUS_ROUNDS 6
+
+/* A top-p cut that has not been made, and what is known of the mass that it applies to. */
+typedef struct nt_nucleus {
+    nt_window window;
+    nt_measure mass;
+    nt_range total;
+    int32_t next_guess; /* how many leading tokens the next look at the total sums */
+} nt_nucleus;
+
+/* Sums more of the leading tokens, and bounds the rest by the last of them. Ends with low = high.
+ */
+NT_INLINE void nt_tighten_total(nt_work *work, nt_view view, nt_nucleus *nucleus) {
+    const nt_key floor = nt_guess_floor(work, view, nucleus->next_guess);
+    const nt_window leading = nt_window_down_to(nucleus->window, floor);
+    const uint64_t sum = nt_sum(work, view, leading, nucleus->mass);
+    /* A guess can lie above the first token. Masses grow with the value, but for rounding. */
+    const float last = NT_MIN(nt_key_value(leading.low), nucleus->mass.top);
+    const uint64_t most = nt_measure_of(nucleus->mass, last);
+    const uint64_t rest = (most + (most >> 20) + 1) * (uint64_t)work->row.vocab;
+    nucleus->total.low = NT_MAX(nucleus->total.low, sum);
+    nucleus->total.high = leading.low == nucleus->window.low ? sum : sum + rest;
+    nucleus->next_guess = NT_MIN(nucleus->next_guess, NEXTOK_MAX_VOCAB) * 16;
+}
+
+/* Decides exactly, from as little of the total as will do. */
+NT_INLINE bool nt_in_nucleus(nt_work *work, nt_view view, nt_nucleus *nucleus, nt_key key) {
+    const float top_p = work->row.state.rules.sampling.top_p;
+    const uint64_t before =
+        nt_sum(work, view, nt_window_before(nucleus->window, key), nucleus->mass);
+    const uint64_t through = before + nt_measure_of(nucleus->mass, nt_key_value(key));
+    nucleus->total.low = NT_MAX(nucleus->total.low, through);
+    while (before >= nt_nucleus_mass(top_p, nucleus->total.low)) {
+        if (before >= nt_nucleus_mass(top_p, nucleus->total.high)) {
+            return false;
+        }
+        nt_tighten_total(work, view, nucleus);
+    }
+    return true;
+}
+
+/* Draws from the kept tokens that top-p over `window` would leave. The nucleus is a prefix, so if
+ * the winner is outside it, it lies among the tokens before the winner; and those race on with the
+ * same noise. The result is the very token that cutting first would give. */
+NT_OUTLINE nt_key nt_draw_in_nucleus(nt_work *work, nt_kept kept, nt_window window) {
+    const nt_measure mass =
+        nt_kept_mass(work, &kept, work->row.state.rules.sampling.cut_temperature);
+    nt_nucleus nucleus = {window, mass, {0, (uint64_t)1 << 62}, NT_NUCLEUS_GUESS};
+    bool estimated = window.low != nt_live_window(&work->row).low; /* then there is no estimate */
+    for (int32_t round = 0; round < NT_NUCLEUS_ROUNDS; round++) {
+        const nt_key winner = nt_run_race(work, kept.view, kept.window, kept.listed, NT_DRAW_PLAIN);
+        if (winner == kept.first) {
+            return winner;
+        }
+        if (!estimated && nt_estimate_mass(work, mass, &nucleus.total)) {
+            nucleus.next_guess = NEXTOK_MAX_VOCAB; /* only the exact total can say more */
+        }
+        estimated = true;
+        if (nt_in_nucleus(work, kept.view, &nucleus, winner)) {
+            return winner;
+        }
+        nt_keep_down_to(work, &kept, winner + 1);
+    }
+    nt_kept exact = {window, kept.first, kept.view, 0};
+    nt_cut_top_p(work, &exact);
+    return nt_run_race(work, kept.view, nt_window_down_to(kept.window, exact.window.low), 0,
+                       NT_DRAW_PLAIN);
+}
+
+/* Rejection sampling: the draft, or else a token from what the drafter left too little chance.
+ * `draft` is -1 after the last draft. Needs the first token. */
+NT_OUTLINE nt_key nt_draw_against_draft(nt_work *work, nt_kept kept, int32_t draft) {
+    nt_row *row = &work->row;
+    nt_key winner = 0;
+    if (draft >= 0) {
+        const nt_softmax softmax =
+            nt_kept_softmax(work, &kept, row->state.rules.sampling.temperature);
+        if (nt_team_leader()) {
+            row->residual.softmax = softmax;
+        }
+        const float value = nt_token_value(row, kept.view, draft);
+        const nt_key key = nt_make_key(value, draft);
+        nt_crew_sync();
+        if (nt_in_window(kept.window, key) && nt_accepts(row, draft, value)) {
+            return key;
+        }
+        winner = nt_run_race(work, kept.view, kept.window, kept.listed, NT_DRAW_RESIDUAL);
+    }
+    return winner ? winner : nt_run_race(work, kept.view, kept.window, kept.listed, NT_DRAW_FRESH);
+}
+
+#endif

@@ -1,0 +1,112 @@
+/* What a step reports besides its token: the kept set, logprobs, and processed values. */
+#ifndef NT_STEP_REPORT_H
+#define NT_STEP_REPORT_H
+
+#include "step/select.h"
+
+NT_INLINE void nt_report_kept(nt_work *work, const nt_kept *kept, const nt_outputs *outputs,
+                              nt_at at) {
+    if (nt_given(&outputs->kept_count)) {
+        const uint64_t count = nt_kept_sum(work, kept, nt_count_measure());
+        if (nt_crew_leader()) {
+            nt_put_integer(&outputs->kept_count, at, 0, (int32_t)count);
+        }
+    }
+    if (nt_given(&outputs->kept_mask)) {
+        nt_write_mask(work, kept->view, kept->window,
+                      (uint32_t *)nt_entry(&outputs->kept_mask, at));
+        nt_blank_kept_mask(outputs, at, nt_block_count(&work->row));
+    }
+}
+
+NT_INLINE void nt_report_values(nt_work *work, const nt_kept *kept, const nt_job *job, nt_at at) {
+    const float temperature = work->row.state.rules.sampling.temperature;
+    nt_rendering rendering = {{nt_count_measure(), 1.0F, 0.0F},
+                              job->stage == NEXTOK_STAGE_PROBABILITIES};
+    if (rendering.probabilities) {
+        rendering.softmax = nt_kept_softmax(work, kept, temperature);
+    } else if (job->stage == NEXTOK_STAGE_KEPT) {
+        rendering.softmax.temperature = temperature;
+    }
+    nt_write_values(work, kept->view, kept->window, rendering, nt_entry(&job->outputs.values, at),
+                    job->outputs.values.dtype);
+}
+
+/* Summarises the row anew, for a view that the request's summary does not serve. */
+NT_OUTLINE nt_kept nt_keep_all_afresh(nt_work *work, nt_view view) {
+    for (;; view = nt_infinite_view(view)) {
+        nt_kept all = nt_keep_all(work, view);
+        nt_crew_sync();
+        nt_summarise(work, view, NT_WISH_NOTHING);
+        nt_find_first(work, &all);
+        if ((view & NT_VIEW_INFINITE) || !(nt_found(work) & NEXTOK_STATUS_INF)) {
+            return all;
+        }
+    }
+}
+
+/* The tokens and the softmax that a mode's logprobs describe, given what was drawn from. */
+NT_INLINE nt_softmax nt_described(nt_work *work, nt_kept *kept, int32_t mode) {
+    nt_softmax softmax;
+    float temperature = work->row.state.rules.sampling.temperature;
+    if (mode == NEXTOK_LOGPROBS_RAW) {
+        *kept = nt_keep_all(work, NT_VIEW_RAW);
+        if (nt_raw_softmax(work, &softmax)) {
+            return softmax;
+        }
+        *kept = nt_keep_all_afresh(work, NT_VIEW_RAW);
+        temperature = 1.0F;
+    } else if (mode == NEXTOK_LOGPROBS_MASKED) {
+        *kept = nt_keep_all(work, kept->view & ~NT_VIEW_EDITS);
+        temperature = 1.0F;
+    } else if (mode == NEXTOK_LOGPROBS_SCALED) {
+        *kept = nt_keep_all(work, kept->view);
+    }
+    nt_find_first(work, kept);
+    return nt_kept_softmax(work, kept, temperature);
+}
+
+/* Lists the first n tokens, and writes them out. */
+NT_INLINE void nt_report_top(nt_work *work, nt_kept *top, nt_softmax softmax,
+                             const nt_outputs *outputs, nt_at at) {
+    nt_keep_count(work, top, outputs->top_tokens.width);
+    NT_CREW_FOR(i, top->listed) {
+        const nt_key key = work->list.keys[i];
+        nt_put_integer(&outputs->top_tokens, at, i, nt_key_token(key));
+        nt_put_real(&outputs->top_logprobs, at, i, nt_logprob(softmax, nt_key_value(key)));
+    }
+    nt_blank_top(outputs, at, top->listed);
+}
+
+NT_INLINE void nt_report_logprobs(nt_work *work, nt_kept kept, int32_t token, const nt_job *job,
+                                  nt_at at) {
+    const nt_outputs *outputs = &job->outputs;
+    const nt_softmax softmax = nt_described(work, &kept, job->logprobs_mode);
+    const nt_key key = nt_make_key(nt_token_value(&work->row, kept.view, token), token);
+    const bool counts = nt_in_window(kept.window, key);
+    uint64_t moment = 0;
+    if (nt_given(&outputs->entropy)) {
+        nt_measure measure = softmax.mass;
+        measure.kind = NT_MOMENT;
+        moment = nt_kept_sum(work, &kept, measure);
+    }
+    nt_kept top = kept;
+    if (outputs->top_tokens.width > 0) {
+        nt_report_top(work, &top, softmax, outputs, at);
+    }
+    uint64_t before = 0;
+    if (counts && top.listed && key >= top.window.low) {
+        before = (uint64_t)nt_list_down_to(&work->list, top.listed, key + 1);
+    } else if (nt_given(&outputs->rank)) {
+        const nt_window earlier = counts ? nt_window_before(kept.window, key) : kept.window;
+        before = nt_sum(work, kept.view, earlier, nt_count_measure());
+    }
+    if (nt_crew_leader()) {
+        nt_put_real(&outputs->logprob, at, 0,
+                    counts ? nt_logprob(softmax, nt_key_value(key)) : -INFINITY);
+        nt_put_integer(&outputs->rank, at, 0, (int32_t)before + 1);
+        nt_put_real(&outputs->entropy, at, 0, nt_entropy(softmax, moment));
+    }
+}
+
+#endif
