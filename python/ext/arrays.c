@@ -10,16 +10,6 @@ static outcome outcome_of(bool succeeded) {
     return succeeded ? DONE : FAILED;
 }
 
-void add_leading_axis(nextok_array *array) {
-    for (int64_t axis = array->ndim; axis > 0; axis--) {
-        array->shape[axis] = array->shape[axis - 1];
-        array->strides[axis] = array->strides[axis - 1];
-    }
-    array->shape[0] = 1;
-    array->strides[0] = array->ndim > 0 ? array->shape[1] * array->strides[1] : 1;
-    array->ndim++;
-}
-
 void set_dense_strides(nextok_array *array) {
     int64_t stride = 1;
     for (int64_t axis = array->ndim - 1; axis >= 0; axis--) {

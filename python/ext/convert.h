@@ -10,9 +10,8 @@
 bool read_int64(PyObject *object, const char *name, int64_t *value);
 bool read_int32(PyObject *object, const char *name, int32_t *value);
 
-/* Any integer in [-2^63, 2^64), as its two's complement. `is_large`, which may be NULL, is set if
- * it is 2^63 or more. */
-bool read_bits64(PyObject *object, const char *name, uint64_t *bits, bool *is_large);
+/* Any integer in [-2^63, 2^64), as its two's complement. */
+bool read_seed(PyObject *object, const char *name, uint64_t *bits);
 
 /* Refuses a finite number that would round to an infinity. */
 bool read_float(PyObject *object, const char *name, float *value);
@@ -36,7 +35,8 @@ PyObject *interned(const char *name, PyObject **cache);
 
 /* An array keeps its own element type. The role says what plain numbers and lists become. */
 typedef enum array_role {
-    AS_VALUES,      /* BOOL, I64, U64 or F64: the first that holds them all */
+    AS_VALUES,      /* BOOL, I64 or F64: the first that holds them all */
+    AS_SEEDS,       /* U64, from integers of either sign */
     AS_LOGITS,      /* F32 */
     AS_MASK,        /* U32, from signed or unsigned words */
     AS_CONVENTIONS, /* I64, from names */
@@ -50,9 +50,6 @@ bool read_array(call_scope *call, PyObject *object, const char *name, array_role
 /* The part of read_array for a number, a name or nested sequences of them. */
 bool read_plain(call_scope *call, PyObject *object, const char *name, array_role role,
                 nextok_array *array);
-
-/* Gives a present array of fewer than three axes a new first axis, of length 1. */
-void add_leading_axis(nextok_array *array);
 
 /* Row after row, with no gaps. */
 void set_dense_strides(nextok_array *array);
@@ -76,9 +73,5 @@ bool read_sampler(call_scope *call, PyObject *handle);
 /* The options that calls with and without a sampler share. None leaves the default. */
 bool read_execution(PyObject *fallback_token, PyObject *backend, PyObject *threads,
                     nextok_config *config);
-
-/* One slot stands for a vector of one. Then so do `tokens`, which may be NULL, for that slot's
- * row. */
-bool read_slots(call_scope *call, PyObject *object, nextok_array *slots, nextok_array *tokens);
 
 #endif

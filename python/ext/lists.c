@@ -3,7 +3,8 @@
 
 /* Elements are gathered at full width, since the last one may change the type of all. */
 typedef union cell {
-    uint64_t bits;
+    int64_t integer;
+    uint64_t seed;
     double real;
 } cell;
 
@@ -15,18 +16,13 @@ typedef struct gathering {
     cell *cells;
     size_t count;
     bool has_integer;
-    bool has_large; /* 2^63 or more */
-    bool has_real;  /* from then on, every cell is a real */
+    bool has_real; /* from then on, every cell is a real */
 } gathering;
-
-static bool is_nested(PyObject *object) {
-    return PyTuple_Check(object);
-}
 
 /* A borrowed int, float, str or tuple. Tuples are snapshots that no other code can shorten. */
 static PyObject *simplify(const gathering *state, PyObject *object) {
     if (PyLong_CheckExact(object) || PyFloat_Check(object) || PyLong_Check(object) ||
-        PyUnicode_Check(object) || is_nested(object)) {
+        PyUnicode_Check(object) || PyTuple_Check(object)) {
         return object;
     }
     if (!PyList_Check(object) && PyObject_HasAttrString(object, "tolist")) {
@@ -42,7 +38,7 @@ static PyObject *simplify(const gathering *state, PyObject *object) {
 static bool measure(const gathering *state, PyObject *object, size_t *count) {
     nextok_array *array = state->array;
     *count = 1;
-    while (object && is_nested(object)) {
+    while (object && PyTuple_Check(object)) {
         if (array->ndim == (int64_t)COUNT_OF(array->shape)) {
             return REFUSE(PyExc_ValueError, "%s is nested too deeply; it may have 3 axes at most",
                           state->name);
@@ -62,8 +58,8 @@ static bool measure(const gathering *state, PyObject *object, size_t *count) {
 
 static void widen_to_reals(gathering *state) {
     for (size_t i = 0; i < state->count; i++) {
-        const uint64_t bits = state->cells[i].bits;
-        state->cells[i].real = state->has_large ? (double)bits : (double)(int64_t)bits;
+        const double real = (double)state->cells[i].integer;
+        state->cells[i].real = real;
     }
     state->has_real = true;
 }
@@ -72,7 +68,7 @@ static bool gather_value(gathering *state, PyObject *object, cell *target) {
     const bool is_integer = PyLong_CheckExact(object) || PyIndex_Check(object);
     if (is_integer && !state->has_real) {
         state->has_integer |= !PyBool_Check(object);
-        return read_bits64(object, state->name, &target->bits, &state->has_large);
+        return read_int64(object, state->name, &target->integer);
     }
     if (!state->has_real) {
         widen_to_reals(state);
@@ -92,7 +88,7 @@ static bool gather_mask_word(const gathering *state, PyObject *object, cell *tar
     if (!read_int64(object, state->name, &word)) {
         return false;
     }
-    target->bits = (uint64_t)word;
+    target->integer = word;
     return (word >= INT32_MIN && word <= UINT32_MAX) ||
            REFUSE(PyExc_ValueError, "%s has %R; a word must fit in 32 bits", state->name, object);
 }
@@ -105,7 +101,9 @@ static bool gather_element(gathering *state, PyObject *object) {
     } else if (state->role == AS_CONVENTIONS) {
         int32_t convention = 0;
         done = read_choice(object, state->name, &conventions, &convention);
-        target->bits = (uint64_t)convention;
+        target->integer = convention;
+    } else if (state->role == AS_SEEDS) {
+        done = read_seed(object, state->name, &target->seed);
     } else {
         done = gather_value(state, object, target);
     }
@@ -115,10 +113,10 @@ static bool gather_element(gathering *state, PyObject *object) {
 
 static bool gather(gathering *state, PyObject *object, int64_t axis) {
     const bool at_element = axis == state->array->ndim;
-    if (at_element && (PyLong_CheckExact(object) || !is_nested(object))) {
+    if (at_element && (PyLong_CheckExact(object) || !PyTuple_Check(object))) {
         return gather_element(state, object);
     }
-    if (at_element || !is_nested(object) || PyTuple_Size(object) != state->array->shape[axis]) {
+    if (at_element || !PyTuple_Check(object) || PyTuple_Size(object) != state->array->shape[axis]) {
         return REFUSE(PyExc_ValueError,
                       "%s has rows of unequal length; they must be equal (pad token ids with -1)",
                       state->name);
@@ -145,7 +143,7 @@ static nextok_dtype gathered_dtype(const gathering *state) {
     if (state->role == AS_VALUES && state->count > 0 && !state->has_integer) {
         return NEXTOK_BOOL;
     }
-    return state->has_large ? NEXTOK_U64 : NEXTOK_I64;
+    return state->role == AS_SEEDS ? NEXTOK_U64 : NEXTOK_I64;
 }
 
 /* Packs the cells in place. An element never lands on a cell that is still to be read. */
@@ -158,12 +156,12 @@ static void narrow(const gathering *state, nextok_dtype dtype) {
         }
     } else if (dtype == NEXTOK_U32) {
         for (size_t i = 0; i < state->count; i++) {
-            const uint32_t word = (uint32_t)state->cells[i].bits;
+            const uint32_t word = (uint32_t)state->cells[i].integer;
             memcpy(bytes + i * sizeof word, &word, sizeof word);
         }
     } else if (dtype == NEXTOK_BOOL) {
         for (size_t i = 0; i < state->count; i++) {
-            bytes[i] = (unsigned char)state->cells[i].bits;
+            bytes[i] = (unsigned char)state->cells[i].integer;
         }
     }
 }

@@ -97,7 +97,7 @@ static bool read_field(call_scope *call, const field *field, PyObject *value, ch
         return read_choice(value, field->name, &conventions, member);
     case FIELD_SEED:
         *(bool *)companion = value != Py_None;
-        return value == Py_None || read_bits64(value, field->name, member, NULL);
+        return value == Py_None || read_seed(value, field->name, member);
     case FIELD_TOKENS:
         return read_tokens(call, value, field->name, member, companion);
     default:

@@ -28,19 +28,6 @@ bool read_execution(PyObject *fallback_token, PyObject *backend, PyObject *threa
            (threads == Py_None || read_int32(threads, "threads", &config->threads));
 }
 
-bool read_slots(call_scope *call, PyObject *object, nextok_array *slots, nextok_array *tokens) {
-    if (!read_array(call, object, "slots", AS_VALUES, slots)) {
-        return false;
-    }
-    if (slots->dtype != NEXTOK_ABSENT && slots->ndim == 0) {
-        add_leading_axis(slots);
-        if (tokens && tokens->dtype != NEXTOK_ABSENT && tokens->ndim < 2) {
-            add_leading_axis(tokens);
-        }
-    }
-    return true;
-}
-
 /* ---- Life cycle ----------------------------------------------------------------------------- */
 
 static void free_shared(shared_sampler *shared) {
@@ -276,8 +263,7 @@ static PyObject *py_fork(PyObject *Py_UNUSED(module), PyObject *args) {
     if (PyArg_UnpackTuple(args, "fork", 4, 4, &handle, &src, &dst, &given_seed) &&
         read_sampler(&call, handle) && read_int64(src, "src", &source) &&
         read_int64(dst, "dst", &destination) &&
-        (given_seed == Py_None || read_bits64(given_seed, "seed", &seed, NULL)) &&
-        call_enter(&call)) {
+        (given_seed == Py_None || read_seed(given_seed, "seed", &seed)) && call_enter(&call)) {
         call_leave(&call, nextok_sampler_fork(call.shared->sampler, source, destination,
                                               given_seed == Py_None ? NULL : &seed, call.stream));
     }
@@ -327,35 +313,53 @@ static PyObject *py_history(PyObject *Py_UNUSED(module), PyObject *args) {
 
 /* ---- Appending and rewinding ---------------------------------------------------------------- */
 
-typedef nextok_error history_edit(nextok_sampler *sampler, nextok_array slots, nextok_array values,
-                                  nextok_array status, void *stream);
-
-static PyObject *edit_history(PyObject *args, history_edit *edit, const char *name,
-                              bool has_row_axis) {
-    PyObject *handle = NULL;
-    PyObject *given_slots = NULL;
-    PyObject *given_values = NULL;
-    PyObject *given_status = NULL;
+typedef struct history_edit {
     nextok_array slots;
     nextok_array values;
     nextok_array status;
+} history_edit;
+
+static bool read_history_edit(call_scope *call, PyObject *args, const char *name,
+                              history_edit *edit) {
+    PyObject *handle = NULL;
+    PyObject *slots = NULL;
+    PyObject *values = NULL;
+    PyObject *status = NULL;
+    return PyArg_UnpackTuple(args, name, 4, 4, &handle, &slots, &values, &status) &&
+           read_sampler(call, handle) && read_array(call, values, name, AS_VALUES, &edit->values) &&
+           read_array(call, slots, "slots", AS_VALUES, &edit->slots) &&
+           read_array(call, status, "status", AS_OUTPUT, &edit->status);
+}
+
+static nextok_array as_one_row(nextok_array vector) {
+    nextok_array matrix =
+        nextok_matrix(vector.data, vector.dtype, vector.device, 1, vector.shape[0]);
+    matrix.strides[1] = vector.strides[0];
+    return matrix;
+}
+
+static PyObject *py_append(PyObject *Py_UNUSED(module), PyObject *args) {
+    history_edit edit;
     call_scope call;
     call_begin(&call);
-    if (PyArg_UnpackTuple(args, name, 4, 4, &handle, &given_slots, &given_values, &given_status) &&
-        read_sampler(&call, handle) && read_array(&call, given_values, name, AS_VALUES, &values) &&
-        read_slots(&call, given_slots, &slots, has_row_axis ? &values : NULL) &&
-        read_array(&call, given_status, "status", AS_OUTPUT, &status) && call_enter(&call)) {
-        call_leave(&call, edit(call.shared->sampler, slots, values, status, call.stream));
+    if (read_history_edit(&call, args, "tokens", &edit) && call_enter(&call)) {
+        const bool is_one_slots_list = edit.slots.ndim == 0 && edit.values.ndim == 1;
+        const nextok_array tokens = is_one_slots_list ? as_one_row(edit.values) : edit.values;
+        call_leave(&call, nextok_sampler_append(call.shared->sampler, edit.slots, tokens,
+                                                edit.status, call.stream));
     }
     return call_end(&call);
 }
 
-static PyObject *py_append(PyObject *Py_UNUSED(module), PyObject *args) {
-    return edit_history(args, nextok_sampler_append, "tokens", true);
-}
-
 static PyObject *py_rewind(PyObject *Py_UNUSED(module), PyObject *args) {
-    return edit_history(args, nextok_sampler_rewind, "n", false);
+    history_edit edit;
+    call_scope call;
+    call_begin(&call);
+    if (read_history_edit(&call, args, "n", &edit) && call_enter(&call)) {
+        call_leave(&call, nextok_sampler_rewind(call.shared->sampler, edit.slots, edit.values,
+                                                edit.status, call.stream));
+    }
+    return call_end(&call);
 }
 
 PyMethodDef sampler_functions[] = {

@@ -54,16 +54,13 @@ bool read_int32(PyObject *object, const char *name, int32_t *value) {
                   object);
 }
 
-bool read_bits64(PyObject *object, const char *name, uint64_t *bits, bool *is_large) {
+bool read_seed(PyObject *object, const char *name, uint64_t *bits) {
     int overflow = 0;
     *bits = (uint64_t)PyLong_AsLongLongAndOverflow(object, &overflow);
     if (overflow) {
         PyObject *integer = PyNumber_Index(object);
         *bits = integer ? PyLong_AsUnsignedLongLong(integer) : UINT64_MAX;
         Py_XDECREF(integer);
-        if (is_large) {
-            *is_large = true;
-        }
     }
     return *bits != UINT64_MAX || !PyErr_Occurred() ||
            refuse_number(object, name, "an integer", "64 bits: [-2**63, 2**64)");

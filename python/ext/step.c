@@ -22,7 +22,7 @@ static bool read_batch(call_scope *call, PyObject *tuple, nextok_batch *batch) {
     return PyArg_UnpackTuple(tuple, "batch", 7, 7, &logits, &slots, &mask, &mask_rows, &logits_rows,
                              &positions, &append) &&
            read_array(call, logits, "logits", AS_LOGITS, &batch->logits) &&
-           read_slots(call, slots, &batch->slots, NULL) &&
+           read_array(call, slots, "slots", AS_VALUES, &batch->slots) &&
            read_array(call, mask, "mask", AS_MASK, &batch->mask) &&
            read_array(call, mask_rows, "mask_rows", AS_VALUES, &batch->mask_rows) &&
            read_array(call, logits_rows, "logits_rows", AS_VALUES, &batch->logits_rows) &&
@@ -53,7 +53,7 @@ static bool read_settings(call_scope *call, PyObject *tuple, nextok_config *conf
            read_array(call, top_p, "top_p", AS_VALUES, &settings->top_p) &&
            read_array(call, min_p, "min_p", AS_VALUES, &settings->min_p) &&
            read_array(call, convention, "convention", AS_CONVENTIONS, &settings->convention) &&
-           read_array(call, seed, "seed", AS_VALUES, &settings->seed) &&
+           read_array(call, seed, "seed", AS_SEEDS, &settings->seed) &&
            (vocab_size == Py_None || read_int64(vocab_size, "vocab_size", &config->vocab_size)) &&
            read_execution(fallback_token, backend, threads, config);
 }
