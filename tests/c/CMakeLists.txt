@@ -3,7 +3,7 @@
 find_package(Threads REQUIRED)
 
 add_library(test_support STATIC
-  support/arrays.c support/call.c support/harness.c support/workload.c)
+  support/arrays.c support/call.c support/examples.c support/harness.c support/workload.c)
 target_include_directories(test_support PUBLIC support)
 target_compile_definitions(test_support PUBLIC _DEFAULT_SOURCE)
 # The golden vectors need the same inputs on every machine.
@@ -23,8 +23,42 @@ function(add_c_test name)
 endfunction()
 
 if(CMAKE_CROSSCOMPILING)
+  target_compile_definitions(test_support PUBLIC TESTS_EMULATED)
   set(parity_arguments --rows 1500 --max-vocab 5000 --max-batch 33)
+  set(arithmetic_stride 32749)
 endif()
+
+add_c_test(api SOURCES api/main.c api/sizes.c api/slots.c api/steps.c)
+add_c_test(arithmetic SOURCES arithmetic.c ARGUMENTS ${arithmetic_stride})
+target_include_directories(test_arithmetic PRIVATE ${PROJECT_SOURCE_DIR}/src)
+add_c_test(cuda SOURCES cuda.c)
+add_c_test(environment SOURCES environment.c)
+add_c_test(golden SOURCES golden.c ARGUMENTS ${CMAKE_CURRENT_SOURCE_DIR}/golden.txt)
+add_c_test(memory SOURCES memory.c)
 add_c_test(parity
   SOURCES parity/compare.c parity/drafts.c parity/inputs.c parity/main.c parity/slots.c
   ARGUMENTS ${parity_arguments})
+
+function(add_header_test name source)
+  add_executable(test_${name} ${source})
+  set_target_properties(test_${name} PROPERTIES
+    C_STANDARD 99 C_EXTENSIONS OFF CXX_STANDARD 11 CXX_EXTENSIONS OFF)
+  target_compile_options(test_${name} PRIVATE -Wall -Wextra -Wpedantic -Wconversion -Werror)
+  target_link_libraries(test_${name} PRIVATE nextok::shared)
+  add_test(NAME ${name} COMMAND test_${name})
+endfunction()
+
+add_header_test(header_c99 header.c)
+if(NOT CMAKE_CROSSCOMPILING)
+  include(CheckLanguage)
+  check_language(CXX)
+endif()
+if(CMAKE_CXX_COMPILER)
+  enable_language(CXX)
+  configure_file(header.c header.cpp COPYONLY)
+  add_header_test(header_cxx ${CMAKE_CURRENT_BINARY_DIR}/header.cpp)
+  # A sanitizer in the C flags is in the library too, and its runtime must be linked in.
+  set_target_properties(test_header_cxx PROPERTIES LINKER_LANGUAGE C)
+else()
+  message(STATUS "No C++ compiler: the header's C++ test is skipped")
+endif()

@@ -18,8 +18,7 @@ static void print_heading(const scenario *run, const char *what) {
 static void fail_scenario(scenario *run, const engine *target, const char *what,
                           const char *problem) {
     run->failed = true;
-    fail(__FILE__, __LINE__, "%s (%d threads): %s", target->config.backend, target->config.threads,
-         problem);
+    FAIL("%s (%d threads): %s", target->config.backend, target->config.threads, problem);
     print_heading(run, what);
     print_replay_command(run);
 }

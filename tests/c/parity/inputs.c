@@ -24,15 +24,6 @@ nextok_array random_array(scenario *run, nextok_dtype dtype, shape size) {
     return new_array(&run->memory, dtype, size, spacing);
 }
 
-shape with_axis(shape size, int64_t length) {
-    size.sizes[size.ndim++] = length;
-    return size;
-}
-
-int64_t shape_count(shape size) {
-    return size.ndim == 1 ? size.sizes[0] : size.sizes[0] * size.sizes[1];
-}
-
 /* One of the shapes that "a value a row" may take. */
 static shape value_a_row(scenario *run, shape rows) {
     if (one_in(&run->source.random, 5)) {

@@ -58,8 +58,6 @@ nextok_dtype random_index_type(scenario *run);
 nextok_dtype random_real_type(scenario *run);
 /* An array with a random misalignment and random gaps. */
 nextok_array random_array(scenario *run, nextok_dtype dtype, shape size);
-shape with_axis(shape size, int64_t length);
-int64_t shape_count(shape size);
 trial new_trial(scenario *run, operation kind, int64_t rows);
 void add_logits(scenario *run, trial *test, shape rows);
 void add_mask(scenario *run, trial *test, shape rows);

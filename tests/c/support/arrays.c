@@ -48,7 +48,7 @@ static char *allocate_on(pool *owner, size_t bytes, int32_t device) {
         memory = NULL;
     }
     if (entry == NULL || memory == NULL) {
-        fail(__FILE__, __LINE__, "cannot allocate %zu bytes", bytes);
+        FAIL("cannot allocate %zu bytes", bytes);
         _Exit(EXIT_FAILURE);
     }
     *entry = (allocation){owner->allocations, memory, device};
@@ -75,6 +75,15 @@ void pool_release(pool *owner) {
 }
 
 /* ---- Shapes --------------------------------------------------------------------------------- */
+
+shape with_axis(shape size, int64_t length) {
+    size.sizes[size.ndim++] = length;
+    return size;
+}
+
+int64_t shape_count(shape size) {
+    return size.ndim == 1 ? size.sizes[0] : size.sizes[0] * size.sizes[1];
+}
 
 bool is_real(nextok_array array) {
     return array.dtype >= NEXTOK_F32 && array.dtype <= NEXTOK_F64;

@@ -31,6 +31,10 @@ static const nextok_array absent = {0};
 void *pool_allocate(pool *owner, size_t bytes);
 void pool_release(pool *owner);
 
+shape with_axis(shape size, int64_t length);
+/* The product of one or two axes. */
+int64_t shape_count(shape size);
+
 nextok_array new_array(pool *owner, nextok_dtype dtype, shape size, layout spacing);
 nextok_array new_vector(pool *owner, nextok_dtype dtype, int64_t length);
 nextok_array new_matrix(pool *owner, nextok_dtype dtype, int64_t rows, int64_t columns);

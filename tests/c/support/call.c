@@ -6,10 +6,10 @@
 #include <inttypes.h>
 #include <math.h>
 
-const char *const operation_names[] = {"nextok_sampler_sample", "nextok_sampler_process",
-                                       "nextok_sampler_verify", "nextok_sampler_append",
-                                       "nextok_sampler_rewind", "nextok_sample",
-                                       "nextok_score",          "nextok_process"};
+const char *const operation_names[OPERATION_COUNT] = {
+    "nextok_sampler_sample", "nextok_sampler_process", "nextok_sampler_verify",
+    "nextok_sampler_append", "nextok_sampler_rewind",  "nextok_sample",
+    "nextok_score",          "nextok_process"};
 
 const char *const argument_names[ARGUMENT_COUNT] = {
     "logits",     "mask",     "probs",   "slots",        "mask_rows", "logits_rows",
@@ -28,6 +28,10 @@ void engine_destroy(engine *target) {
     pool_release(&target->memory);
     nextok_sampler_destroy(target->sampler);
     stream_destroy(target->memory.stream);
+}
+
+void engine_start(engine *target, const nextok_request *requests, int64_t count) {
+    MUST(nextok_sampler_start(target->sampler, requests, (size_t)count, target->memory.stream));
 }
 
 call place_call(engine *target, const call *request) {
@@ -206,4 +210,10 @@ bool slots_agree(engine *expected, engine *actual, int64_t slot) {
         }
     }
     return agree;
+}
+
+void check_slots(engine *expected, engine *actual) {
+    for (int64_t slot = 0; slot < expected->config.slots; slot++) {
+        CHECK(slots_agree(expected, actual, slot), "slot %" PRId64 " differs", slot);
+    }
 }

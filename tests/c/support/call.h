@@ -12,7 +12,8 @@ typedef enum operation {
     SAMPLER_REWIND,
     STATELESS_SAMPLE,
     STATELESS_SCORE,
-    STATELESS_PROCESS
+    STATELESS_PROCESS,
+    OPERATION_COUNT
 } operation;
 
 typedef enum argument {
@@ -85,11 +86,12 @@ typedef struct difference {
     int64_t index; /* of the element; -1 for memory between the elements */
 } difference;
 
-extern const char *const operation_names[];
+extern const char *const operation_names[OPERATION_COUNT];
 extern const char *const argument_names[ARGUMENT_COUNT];
 
 engine engine_create(nextok_config config);
 void engine_destroy(engine *target);
+void engine_start(engine *target, const nextok_request *requests, int64_t count);
 
 /* The call with its inputs where the engine wants them and its own copy of each output. */
 call place_call(engine *target, const call *request);
@@ -113,6 +115,9 @@ bool check_outputs(const call *expected, const call *actual, double tolerance, c
 /* Whether a slot is running on both engines with the same request, or on neither. Prints both if
  * not. */
 bool slots_agree(engine *expected, engine *actual, int64_t slot);
+
+/* Records a failure for each slot on which the engines disagree. */
+void check_slots(engine *expected, engine *actual);
 
 #define LOGPROB_TOLERANCE 1e-5
 

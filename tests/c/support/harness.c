@@ -36,7 +36,7 @@ void must_succeed(nextok_error error, const char *text, const char *file, int li
 
 int list_backends(backend backends[MAX_BACKENDS]) {
     int count = 1;
-    backends[0] = (backend){"reference", NEXTOK_CPU};
+    backends[0] = reference_backend;
     for (int32_t i = 0; count < MAX_BACKENDS; i++) {
         const char *name = nextok_backend_name(i);
         if (name == NULL) {

@@ -7,8 +7,11 @@
 #define MAX_BACKENDS 8
 #define EXIT_SKIPPED 77 /* CTest's SKIP_RETURN_CODE */
 
-/* Records a failure with a printf-style message unless the condition holds, and returns it. */
-#define CHECK(condition, ...) ((condition) ? true : fail(__FILE__, __LINE__, __VA_ARGS__))
+/* Records a failure with a printf-style message. */
+#define FAIL(...) fail(__FILE__, __LINE__, __VA_ARGS__)
+
+/* Fails unless the condition holds, and returns whether it does. */
+#define CHECK(condition, ...) ((condition) ? true : FAIL(__VA_ARGS__))
 
 #define CHECK_EQUAL(actual, expected) check_equal(actual, expected, #actual, __FILE__, __LINE__)
 
@@ -23,6 +26,8 @@ typedef struct backend {
     const char *name;
     int32_t device;
 } backend;
+
+static const backend reference_backend = {"reference", NEXTOK_CPU};
 
 /* Always returns false. Safe to call from any thread. */
 bool fail(const char *file, int line, const char *format, ...)
