@@ -21,7 +21,7 @@ STANDARD = {
     "standard/full": "Full",
     "standard/full+logprobs": "Full + top-5 logprobs",
 }
-LABEL_WIDTH, PANEL_WIDTH, BAR_WIDTH, TOP, LINE_HEIGHT = 140, 330, 215, 52, 34
+LABEL_WIDTH, PANEL_WIDTH, BAR_WIDTH, TOP, LINE_HEIGHT = 150, 330, 215, 52, 34
 NEXTOK_COLOUR, RIVAL_COLOUR = "#1565c0", "#a8adb3"
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from workload import Batch, Rival, Step, address
 
 PACKAGES = ("torch", "transformers")
-SECONDS = 0.05  # for a measurement, past one lap of the buffers
+PASSES = 3
 
 
 def is_single_row(batch: Batch) -> bool:
@@ -107,13 +107,10 @@ def measure(batch: Batch, step: Step) -> tuple[float, bool]:
     """Microseconds a step, as the mean over buffers of each one's fastest pass; and validity."""
     buffers = batch.logits.unbind()
     valid = batch.is_valid(step(buffers[0], 0))
-    best: dict[int, float] = {}
-    deadline = time.perf_counter() + SECONDS
-    count = 0
-    while count < len(buffers) or time.perf_counter() < deadline:
-        buffer = count % len(buffers)
-        start = time.perf_counter()
-        step(buffers[buffer], buffer)
-        best[buffer] = min(best.get(buffer, math.inf), time.perf_counter() - start)
-        count += 1
-    return 1e6 * sum(best.values()) / len(best), valid
+    best = [math.inf] * len(buffers)
+    for _ in range(PASSES):
+        for buffer, logits in enumerate(buffers):
+            start = time.perf_counter()
+            step(logits, buffer)
+            best[buffer] = min(best[buffer], time.perf_counter() - start)
+    return 1e6 * sum(best) / len(best), valid

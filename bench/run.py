@@ -67,7 +67,7 @@ def print_result(result: Report) -> None:
     line = f"{result['case']:28}{result['rows']:6}{result['us']:9.1f}"
     if valid:
         name, us = min(valid.items(), key=lambda item: item[1])
-        line += f"{us:9.1f}{result['bytes'] / us / 1e3:6.0f}{us / result['us']:7.2f}x {name}"
+        line += f"{us:9.1f}{result['bytes'] / us / 1e3:7.1f}{us / result['us']:7.2f}x {name}"
     invalid = [name for name in result["rivals"] if name not in valid]
     print(line + (f"; invalid: {', '.join(invalid)}" if invalid else ""), flush=True)
 
@@ -85,7 +85,7 @@ def run_rivals(report: Report, args: argparse.Namespace) -> None:
     report["versions"] = {package: version(package) for package in suite.PACKAGES}
     library = open_workload(args.programs, args.recording, args.vocab)
     rivals = suite.rivals(args.programs)
-    print(f"\n{'':28}{'rows':>6}{'nextok':>9}{'rival':>9}{'GB/s':>6}{'ratio':>8} fastest rival")
+    print(f"\n{'':28}{'rows':>6}{'nextok':>9}{'rival':>9}{'GB/s':>7}{'ratio':>8} fastest rival")
     for result in [result for result in report["results"] if "rivals" not in result]:
         batch = Batch(library, result, device, report["dtype"])
         where = f"{result['case']} at {result['rows']} rows"

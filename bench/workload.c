@@ -82,6 +82,7 @@ static bench_case cases[COUNT(GROUPS) * COUNT(SETTINGS)];
 static int case_count;
 
 void bench_fail(const char *what, const char *why) {
+    (void)fflush(stdout);
     (void)fprintf(stderr, "nextok-bench: %s: %s\n", what, why);
     exit(1);
 }
