@@ -79,8 +79,8 @@ static void start_request(engine *target, const vector *test) {
     params.seed = test->seed;
     if (test->edited) {
         params.repetition_penalty = 1.7F;
-        params.frequency_penalty = 0.4F;
-        params.presence_penalty = -3;
+        params.frequency_penalty = 1.3F;
+        params.presence_penalty = -7;
         params.logit_bias = biases;
         params.logit_bias_count = COUNT(biases);
         request.prompt = nextok_vector(prompt, NEXTOK_I32, NEXTOK_CPU, COUNT(prompt));

@@ -55,11 +55,11 @@ typedef enum argument {
 } argument;
 
 typedef struct call {
-    operation operation;
     nextok_array arrays[ARGUMENT_COUNT];
-    bool stays_on_host[ARGUMENT_COUNT];
     int64_t logprobs_mode;
+    operation operation;
     nextok_stage stage;
+    bool stays_on_host[ARGUMENT_COUNT];
     bool in_place; /* VALUES holds the logits too */
     bool number_rows;
     bool from_probabilities;
