@@ -452,6 +452,64 @@ NEXTOK_API nextok_error nextok_process(const nextok_settings *settings, const ne
                                        nextok_stage stage, nextok_array values,
                                        nextok_array status);
 
+/* ---- Dense operators ------------------------------------------------------------------------ */
+
+/* For engines that keep their own tables with an entry for every token. These work in place, on the
+ * device of their first array. `config` is optional; its backend, threads and parallel_for apply.
+ *
+ * Logits are F32, F16 or BF16 [rows, vocab], or one row. Arithmetic is in f32, rounded once on
+ * store. Unlike a step's edits it is not clamped, and NaNs and infinities pass through.
+ *
+ * A row index of -1 is padding, and is skipped. Any other that is out of range is an error in host
+ * memory, and is skipped in device memory. */
+
+/* Where either mask, BOOL and shaped like the logits, is set: divides a positive logit by its row's
+ * penalty, and multiplies any other. `penalties` has a value a row. */
+NEXTOK_API nextok_error nextok_apply_repetition_penalties(const nextok_config *config,
+                                                          nextok_array logits,
+                                                          nextok_array prompt_mask,
+                                                          nextok_array output_mask,
+                                                          nextok_array penalties, void *stream);
+
+/* Tables with a row for each entry of an engine's pool of requests. */
+typedef struct nextok_penalty_pool {
+    size_t size;
+    nextok_array counts;     /* I32 [entries, >= vocab] */
+    nextok_array logit_bias; /* F32, F16 or BF16 [entries, >= vocab] */
+    nextok_array frequency;  /* [entries], as are the next two */
+    nextok_array presence;
+    nextok_array repetition;
+} nextok_penalty_pool;
+
+static inline nextok_penalty_pool nextok_default_penalty_pool(void) {
+    nextok_penalty_pool pool;
+    memset(&pool, 0, sizeof pool);
+    pool.size = sizeof pool;
+    return pool;
+}
+
+/* Applies the repetition penalty where the count is positive, subtracts frequency * count,
+ * subtracts presence where the count is positive, and adds the bias. Each request has
+ * `rows_per_request` consecutive rows of logits, and its entry of the pool in `indices`. */
+NEXTOK_API nextok_error nextok_apply_penalties_logit_bias(const nextok_config *config,
+                                                          nextok_array logits, nextok_array indices,
+                                                          const nextok_penalty_pool *pool,
+                                                          int64_t rows_per_request, void *stream);
+
+/* counts[indices[i], tokens[i]] += weights[i], for I32 counts. Pairs may repeat and weights may be
+ * negative. An element whose weight is 0, or whose token is not a column, is skipped whatever its
+ * index. `indices` and `weights` also take one value for all. */
+NEXTOK_API nextok_error nextok_accumulate_counts(nextok_array counts, nextok_array indices,
+                                                 nextok_array tokens, nextok_array weights,
+                                                 void *stream);
+
+/* Sets the logits that a mask (as in nextok_batch) does not allow to -inf. Columns from
+ * `vocab_size` on are left alone; 0 stands for the logits' width. The optional vector `indices`
+ * limits the call to those rows of both arrays, which may then differ in their number of rows. */
+NEXTOK_API nextok_error nextok_apply_token_bitmask(const nextok_config *config, nextok_array logits,
+                                                   nextok_array mask, int64_t vocab_size,
+                                                   nextok_array indices, void *stream);
+
 #ifdef __cplusplus
 }
 #endif
