@@ -23,8 +23,8 @@ function(add_c_test name)
 endfunction()
 
 if(CMAKE_CROSSCOMPILING)
-  target_compile_definitions(test_support PUBLIC TESTS_EMULATED)
-  set(parity_arguments --rows 1500 --max-vocab 5000 --max-batch 33)
+  target_compile_definitions(test_support PUBLIC TESTS_EMULATED=1)
+  set(parity_arguments --rows 1200 --max-vocab 5000 --max-batch 17 --max-calls 8)
   set(arithmetic_stride 32749)
 endif()
 

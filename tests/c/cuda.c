@@ -1,5 +1,7 @@
 /* What only the CUDA back end promises: graph capture, order on a stream without waiting, and
- * status flags for bad values that the host cannot see. */
+ * status flags for bad values that the host cannot see.
+ *
+ * Pass --blocking under a tool that makes launches wait, such as compute-sanitizer. */
 #include "examples.h"
 #include "harness.h"
 
@@ -127,7 +129,8 @@ static void one_graph_serves_changing_requests(int64_t vocab, int64_t rows, oper
         MUST(invoke(&both.device, &captured[kind]));
     }
     cudaGraphExec_t graph = end_capture(&both);
-    for (int replay = 0; replay < REPLAYS && failure_count() == 0; replay++) {
+    int failures_before = failure_count();
+    for (int replay = 0; replay < REPLAYS && failure_count() == failures_before; replay++) {
         for (operation kind = first; kind <= last; kind++) {
             requests[kind] = refill(&both, &captured[kind]);
         }
@@ -270,10 +273,14 @@ static bool run_behind_a_gate(pair *both, bool closed) {
     return barrier.gave_up;
 }
 
-static void calls_copy_their_arguments_and_do_not_wait(void) {
+static void calls_copy_their_arguments_and_do_not_wait(bool blocking) {
     pair both = pair_create(__func__, 5000, 6);
     run_behind_a_gate(&both, false); /* CUDA may wait when it loads a kernel for the first time */
-    CHECK(!run_behind_a_gate(&both, true), "a call waited for the device");
+    if (blocking) {
+        printf("  the check that no call waits is skipped\n");
+    } else {
+        CHECK(!run_behind_a_gate(&both, true), "a call waited for the device");
+    }
     check_and_destroy(&both);
 }
 
@@ -325,14 +332,14 @@ static void a_bad_device_prompt_fails_its_slot_until_restarted(void) {
     check_and_destroy(&both);
 }
 
-static void run_tests(void) {
+static void run_tests(bool blocking) {
     one_graph_serves_changing_requests(151936, 3, SAMPLER_SAMPLE, SAMPLER_SAMPLE, true);
     one_graph_serves_changing_requests(3001, 150, SAMPLER_SAMPLE, SAMPLER_SAMPLE, true);
     one_graph_serves_changing_requests(32000, 9, SAMPLER_SAMPLE, SAMPLER_REWIND, false);
     bad_rows_are_flagged_and_skipped(SAMPLER_APPEND);
     bad_rows_are_flagged_and_skipped(SAMPLER_REWIND);
     a_bad_device_prompt_fails_its_slot_until_restarted();
-    calls_copy_their_arguments_and_do_not_wait();
+    calls_copy_their_arguments_and_do_not_wait(blocking);
     one_graph_serves_changing_requests(32000, 5, STATELESS_SAMPLE, STATELESS_PROCESS, false);
     host_scalars_are_captured_by_value();
     what_a_replay_would_get_wrong_is_refused();
@@ -340,11 +347,13 @@ static void run_tests(void) {
 
 #endif
 
-int main(void) {
+int main(int argc, char **argv) {
+    bool blocking = argc == 2 && strcmp(argv[1], "--blocking") == 0;
+    CHECK(argc == 1 || blocking, "usage: %s [--blocking]", argv[0]);
     note_missing_cuda();
 #ifdef NEXTOK_HAS_CUDA
     if (has_cuda()) {
-        run_tests();
+        run_tests(blocking);
         return finish();
     }
 #endif

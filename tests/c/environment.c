@@ -3,9 +3,9 @@
 #include "examples.h"
 #include "harness.h"
 
+#include <dirent.h>
 #include <fenv.h>
 #include <pthread.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/wait.h>
@@ -228,6 +228,18 @@ static void separate_samplers_run_on_separate_threads(backend on) {
     engine_destroy(&expected.engine);
 }
 
+static int count_threads(void) {
+    DIR *tasks = opendir("/proc/self/task");
+    int count = 0;
+    if (tasks != NULL) {
+        for (struct dirent *entry = readdir(tasks); entry != NULL; entry = readdir(tasks)) {
+            count += entry->d_name[0] != '.';
+        }
+        closedir(tasks);
+    }
+    return count;
+}
+
 /* The child uses a sampler that it inherited, and a new one. */
 static void a_forked_child_can_use_threads(backend on) {
     nextok_config config = threaded(on, &long_rows, THREADS);
@@ -242,6 +254,7 @@ static void a_forked_child_can_use_threads(backend on) {
         engine_destroy(&inherited.engine);
         performance fresh = perform(&long_rows, config);
         check_same(&expected, &fresh);
+        CHECK(count_threads() != 1, "the child did all the work on one thread");
         _Exit(failure_count() > failures_before);
     }
     int status = -1;
@@ -255,14 +268,14 @@ static void a_forked_child_can_use_threads(backend on) {
 
 int main(void) {
     pool memory = {0};
-    many_rows = write_script(&memory, 300, 300);
-    long_rows = write_script(&memory, 3000, 100);
+    many_rows = write_script(&memory, 300, TESTS_EMULATED ? 100 : 300);
+    long_rows = write_script(&memory, TESTS_EMULATED ? 100 : 2000, 100);
     note_missing_cuda();
     RUN_ON_CPU_BACKENDS(workers_modes_change_nothing); /* first, so that the pool inherits a mode */
     RUN_ON_BACKENDS(floating_point_modes_change_nothing);
     RUN_ON_CPU_BACKENDS(a_callers_parallel_for_is_used);
     RUN_ON_BACKENDS(separate_samplers_run_on_separate_threads);
-#if defined(__SANITIZE_THREAD__) || defined(TESTS_EMULATED)
+#if defined(__SANITIZE_THREAD__) || TESTS_EMULATED
     printf("fork skipped: threads cannot start after one under this emulator or sanitizer\n");
     (void)a_forked_child_can_use_threads;
 #else

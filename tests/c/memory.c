@@ -115,7 +115,7 @@ static void check_guarded_calls(backend on, int64_t vocab, nextok_dtype dtype, b
 static void arrays_may_touch_a_guard_page(backend on) {
     static const int64_t vocabs[] = {1,  2,  7,   9,   15,  17,  31,   32,
                                      33, 63, 127, 255, 257, 513, 1023, 2049};
-    for (int i = 0; i < COUNT(vocabs); i++) {
+    for (int i = 0; i < COUNT(vocabs); i += TESTS_EMULATED ? 6 : 1) {
         for (nextok_dtype dtype = NEXTOK_F32; dtype <= NEXTOK_BF16; dtype++) {
             check_guarded_calls(on, vocabs[i], dtype, true);
             check_guarded_calls(on, vocabs[i], dtype, false);

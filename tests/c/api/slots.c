@@ -37,7 +37,7 @@ void bad_configurations_are_refused(backend on) {
     BAD_CONFIG(fallback_token, VOCAB, "100");
     BAD_CONFIG(threads, -1, "-1");
     BAD_CONFIG(device, -1, "-1");
-    BAD_CONFIG(backend, "abacus", "abacus reference");
+    BAD_CONFIG(backend, "abacus", "abacus");
     BAD_CONFIG(backend, on.device == NEXTOK_CPU ? "cuda" : "reference", "");
     check_config(BAD_VALUE("config"), NULL);
     check_refusal(NULL, BAD_VALUE("sampler"), nextok_sampler_create(&valid, NULL));

@@ -111,7 +111,11 @@ static void print_inputs(scenario *run, const trial *test, int64_t row) {
     for (int i = 0; i < FIRST_OUTPUT; i++) {
         if (present(request->arrays[i])) {
             print_layout(request, i);
-            print_row(request->arrays[i], row);
+            if (i < FIRST_SMALL_INPUT) {
+                printf("\n"); /* the row's kind says more than its first elements */
+            } else {
+                print_row(request->arrays[i], row);
+            }
         }
     }
     if (present(request->arrays[LOGITS])) {

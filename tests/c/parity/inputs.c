@@ -242,14 +242,14 @@ static void set_setting(scenario *run, argument which, nextok_array array, int64
     }
 }
 
-static void add_setting(scenario *run, trial *test, argument which, shape rows) {
+static void add_setting(scenario *run, trial *test, argument which, shape size) {
     nextok_dtype dtype = random_index_type(run);
     if (which == TEMPERATURE || which == TOP_P || which == MIN_P) {
         dtype = one_in(&run->source.random, 4) ? NEXTOK_F64 : NEXTOK_F32;
     } else if (which == SEED && one_in(&run->source.random, 2)) {
         dtype = NEXTOK_U64;
     }
-    nextok_array array = random_array(run, dtype, value_a_row(run, rows));
+    nextok_array array = random_array(run, dtype, size);
     for (int64_t i = 0; i < element_count(array); i++) {
         set_setting(run, which, array, i);
     }
@@ -275,14 +275,16 @@ trial stateless_trial(scenario *run, operation kind) {
     trial test = new_trial(run, kind, shape_count(rows));
     test.call.from_probabilities = kind != STATELESS_SCORE && one_in(random, 4);
     add_batch(run, &test, rows);
+    bool host_scalars = one_in(random, 3); /* then the host plans once for all rows */
     for (argument which = test.call.from_probabilities ? TOP_K : TEMPERATURE; which < SEED;
          which++) {
         if (!one_in(random, 5)) {
-            add_setting(run, &test, which, rows);
+            add_setting(run, &test, which, host_scalars ? (shape){0, {0}} : value_a_row(run, rows));
+            test.call.stays_on_host[which] |= host_scalars;
         }
     }
     if (kind == STATELESS_SAMPLE) {
-        add_setting(run, &test, SEED, rows);
+        add_setting(run, &test, SEED, value_a_row(run, rows));
         add_positions(run, &test, rows);
         test.call.number_rows = one_in(random, 4);
     } else if (kind == STATELESS_SCORE) {

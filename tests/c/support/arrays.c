@@ -20,20 +20,32 @@ void must_succeed_on_cuda(cudaError_t error, const char *text, const char *file,
         _Exit(EXIT_FAILURE);
     }
 }
+
+/* Tests allocate thousands of arrays, and going to the driver for each would take most of a run. */
+static void keep_freed_device_memory(void) {
+    cudaMemPool_t memory = NULL;
+    uint64_t threshold = UINT64_MAX;
+    MUST_CUDA(cudaDeviceGetDefaultMemPool(&memory, 0));
+    MUST_CUDA(cudaMemPoolSetAttribute(memory, cudaMemPoolAttrReleaseThreshold, &threshold));
+}
 #else
-#define MUST_CUDA(call) abort() /* no back end lists a CUDA device */
+/* No back end lists a CUDA device. */
+#define MUST_CUDA(call) abort()
+#define keep_freed_device_memory() abort()
 #endif
 
 void *stream_create(int32_t device) {
     void *stream = NULL;
     if (device != NEXTOK_CPU) {
         MUST_CUDA(cudaStreamCreateWithFlags((cudaStream_t *)&stream, cudaStreamNonBlocking));
+        keep_freed_device_memory();
     }
     return stream;
 }
 
 void stream_destroy(void *stream) {
     if (stream != NULL) {
+        MUST_CUDA(cudaStreamSynchronize(stream));
         MUST_CUDA(cudaStreamDestroy(stream));
     }
 }
@@ -43,7 +55,7 @@ static char *allocate_on(pool *owner, size_t bytes, int32_t device) {
     void *memory = NULL;
     bytes += bytes == 0;
     if (device != NEXTOK_CPU) {
-        MUST_CUDA(cudaMalloc(&memory, bytes));
+        MUST_CUDA(cudaMallocAsync(&memory, bytes, owner->stream));
     } else if (posix_memalign(&memory, ALIGNMENT, bytes) != 0) {
         memory = NULL;
     }
@@ -67,8 +79,7 @@ void pool_release(pool *owner) {
         if (entry->device == NEXTOK_CPU) {
             free(entry->memory);
         } else {
-            MUST_CUDA(cudaStreamSynchronize(owner->stream));
-            MUST_CUDA(cudaFree(entry->memory));
+            MUST_CUDA(cudaFreeAsync(entry->memory, owner->stream));
         }
         free(entry);
     }

@@ -12,7 +12,7 @@
  * that sanitizers see any access past its end. */
 typedef struct pool {
     struct allocation *allocations;
-    void *stream; /* orders copies to and from the device */
+    void *stream; /* orders allocations on the device, and copies to and from it */
 } pool;
 
 /* How an array departs from the dense, aligned layout, in elements. */

@@ -7,6 +7,11 @@
 #define MAX_BACKENDS 8
 #define EXIT_SKIPPED 77 /* CTest's SKIP_RETURN_CODE */
 
+/* A cross build runs under an emulator, where tests take less work. */
+#ifndef TESTS_EMULATED
+#define TESTS_EMULATED 0
+#endif
+
 /* Records a failure with a printf-style message. */
 #define FAIL(...) fail(__FILE__, __LINE__, __VA_ARGS__)
 

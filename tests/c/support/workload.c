@@ -281,7 +281,7 @@ nextok_params random_cuts(workload *source) {
 }
 
 static void add_penalties(rng *random, nextok_params *params) {
-    static const float factors[] = {1, 1, 1.1F, 1.1F, 1.3F, 2, 8, 0.9F, 0.5F, 1e-30F, 1e30F};
+    static const float factors[] = {1, 1, 1.1F, 1.1F, 1.3F, 2, 8, 0.9F, 0.5F, 1e-42F, 1e30F};
     static const float amounts[] = {0, 0, 0, 0.1F, 0.1F, 0.5F, 2, 20, -0.1F, -2, 3e38F, -3e38F};
     static const int64_t windows[] = {0, 1, 2, 7, 64, 500, INT32_MAX};
     bool only_lowering = one_in(random, 2);
