@@ -63,8 +63,6 @@ test: $(VENV)/.extra-test
 	$(IN_VENV) $(CTEST) --test-dir $(BUILD)/package
 	$(VENV_PYTHON) -m pytest $(ARGS)
 
-# JAX would otherwise take most of the GPU's memory from the other tests.
-test-gpu: export XLA_PYTHON_CLIENT_PREALLOCATE = false
 test-gpu: export NEXTOK_REQUIRE_GPU = 1
 test-gpu:
 	$(call configure,$(BUILD)/gpu,$(PYTHON)) -DNEXTOK_CUDA=ON -DNEXTOK_TESTS=ON \

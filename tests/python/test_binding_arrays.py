@@ -32,6 +32,12 @@ def torch():
 
 
 @pytest.fixture
+def jax(monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or it takes most of a GPU
+    return pytest.importorskip("jax")
+
+
+@pytest.fixture
 def sampler():
     sampler = nextok.Sampler(VOCAB, slots=3, max_history=16)
     sampler.start_many(range(3), Params(temperature=0))
@@ -313,16 +319,14 @@ def test_torch(torch, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_jax(dtype):
-    jax = pytest.importorskip("jax")
+def test_jax(jax, dtype):
     logits = jax.device_put(peaked(), jax.devices("cpu")[0]).astype(dtype)
     assert_like_numpy(logits, jax.Array)
     with pytest.raises(ValueError, match=r"out\.tokens.*read-only"):
         greedy(logits, out=greedy(logits))
 
 
-def test_jax_results_do_not_share_memory(sampler):
-    jax = pytest.importorskip("jax")
+def test_jax_results_do_not_share_memory(jax, sampler):
     logits = jax.device_put(peaked(), jax.devices("cpu")[0])
     results = [sampler.sample(row, 0) for row in logits]
     assert [(out.tokens.item(), out.status.item()) for out in results] == [(t, 0) for t in BEST]

@@ -23,6 +23,12 @@ def cupy(cuda):
 
 
 @pytest.fixture
+def jax(monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or it takes most of a GPU
+    return pytest.importorskip("jax")
+
+
+@pytest.fixture
 def sampler(cuda, torch):
     """It has run a step, since the first launch of a kernel may wait for the whole device."""
     sampler = cuda.sampler(VOCAB, slots=3)
@@ -89,8 +95,7 @@ def test_arrays_from_two_streams_meet_in_one_call(torch, cupy, sampler):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_jax_sees_finished_results(torch, sampler, dtype):
-    jax = pytest.importorskip("jax")
+def test_jax_sees_finished_results(torch, jax, sampler, dtype):
     if jax.default_backend() != "gpu":
         pytest.skip("this build of JAX cannot use the GPU")
     logits = jax.numpy.asarray(LOGITS, dtype)
