@@ -20,7 +20,7 @@ from models import Model, default_device
 from timing import time_nextok, time_transformers
 
 STORY = "Write a very short story about a lighthouse keeper who finds a message in a bottle."
-CITY = "Describe the capital of France as JSON: its name, country, river and landmarks."
+CITY = "Describe the capital of France as JSON: its name, country and landmarks."
 OCEAN = "Describe the ocean in one sentence."
 
 NAME = {"type": "string", "pattern": "^[A-Z][A-Za-z -]{1,24}$"}
@@ -29,11 +29,10 @@ CITY_SCHEMA = {
     "properties": {
         "name": NAME,
         "country": NAME,
-        "river": NAME,
         "landmarks": {"type": "array", "items": NAME, "minItems": 2, "maxItems": 3},
         "coastal": {"type": "boolean"},
     },
-    "required": ["name", "country", "river", "landmarks", "coastal"],
+    "required": ["name", "country", "landmarks", "coastal"],
     "additionalProperties": False,
 }
 OCEAN_SCHEMA = {
@@ -78,7 +77,7 @@ class Demo:
         self.stream("Free text", self.request(STORY, settings, max_tokens=100))
 
     def structured_output(self) -> None:
-        settings = {"temperature": 0.5, "top_k": 50}
+        settings = {"temperature": 0.3, "top_k": 50, "repetition_penalty": 1.15}
         introduce("2. JSON held to a schema by llguidance", CITY, describe(settings))
         text = self.stream("JSON", self.request(CITY, settings, LONGEST_JSON, CITY_SCHEMA))
         console.print(f"\nIt parses, with keys {', '.join(json.loads(text))}.", style="green")
