@@ -9,9 +9,6 @@ if(NEXTOK_CUDA STREQUAL "AUTO")
 elseif(NEXTOK_CUDA)
   set(NEXTOK_HAS_CUDA ON)
 endif()
-if(NOT EXISTS ${PROJECT_SOURCE_DIR}/src/cuda/platform.cu)
-  set(NEXTOK_HAS_CUDA OFF)
-endif()
 
 if(NEXTOK_HAS_CUDA)
   # sm_80 code also runs on 8.6 and 8.9, and the driver compiles the PTX for anything after 9.0.

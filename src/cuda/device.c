@@ -1,0 +1,101 @@
+#include "cuda/device.h"
+
+#include <pthread.h>
+
+#include "cuda/launch.h"
+
+static pthread_mutex_t preparing = PTHREAD_MUTEX_INITIALIZER;
+static bool prepared[NT_MAX_DEVICES];
+static nt_device_limits limits[NT_MAX_DEVICES];
+
+const nt_device_limits *nt_limits_of(int32_t device) {
+    return &limits[nt_ordinal(device)];
+}
+
+nextok_error nt_cuda_result(cudaError_t result, const char *action) {
+    if (result == cudaSuccess) {
+        return NEXTOK_OK;
+    }
+    (void)cudaGetLastError(); /* reported here, so that it is not blamed on a later call */
+    return NT_FAIL(result == cudaErrorMemoryAllocation ? NEXTOK_ERROR_MEMORY : NEXTOK_ERROR_SYSTEM,
+                   "CUDA could not %s: %s", action, cudaGetErrorString(result));
+}
+
+nextok_error nt_enter_device(int32_t device, int *previous) {
+    NT_TRY(nt_cuda_result(cudaGetDevice(previous), "tell the current device"));
+    return *previous == nt_ordinal(device)
+               ? NEXTOK_OK
+               : nt_cuda_result(cudaSetDevice(nt_ordinal(device)), "select the device");
+}
+
+void nt_leave_device(int32_t device, int previous) {
+    if (previous != nt_ordinal(device)) {
+        (void)cudaSetDevice(previous);
+    }
+}
+
+enum cudaStreamCaptureMode nt_relax_capture(void) {
+    enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    (void)cudaThreadExchangeStreamCaptureMode(&mode);
+    return mode;
+}
+
+void nt_restore_capture(enum cudaStreamCaptureMode previous) {
+    (void)cudaThreadExchangeStreamCaptureMode(&previous);
+}
+
+int32_t nt_cuda_device_count(void) {
+    int count = 0;
+    if (cudaGetDeviceCount(&count) != cudaSuccess) {
+        (void)cudaGetLastError();
+        return 0;
+    }
+    return NT_MIN(count, NT_MAX_DEVICES);
+}
+
+/* Loading a kernel can wait for the device, so all are loaded now and not at their first launch. */
+static nextok_error prepare_current_device(int ordinal) {
+    struct cudaDeviceProp properties;
+    NT_TRY(nt_cuda_result(cudaGetDeviceProperties(&properties, ordinal), "describe the device"));
+    if (properties.major < 8) {
+        return NT_REFUSE("device cuda:%d has compute capability %d.%d, but must have 8.0 or newer",
+                         ordinal, properties.major, properties.minor);
+    }
+    NT_TRY(nt_cuda_result(nt_prepare_slot_kernels(), "load nextok's kernels"));
+    return nt_cuda_result(nt_prepare_step_kernel(&properties, &limits[ordinal]),
+                          "load nextok's kernels");
+}
+
+static nextok_error prepare(int32_t device) {
+    const int ordinal = nt_ordinal(device);
+    int count = 0;
+    int previous = 0;
+    const cudaError_t counted = cudaGetDeviceCount(&count);
+    if (counted != cudaSuccess) {
+        (void)cudaGetLastError();
+        return NT_REFUSE("device is cuda:%d, but CUDA is not usable here: %s", ordinal,
+                         cudaGetErrorString(counted));
+    }
+    if (ordinal >= NT_MIN(count, NT_MAX_DEVICES)) {
+        return NT_REFUSE("device is cuda:%d, but there are %d CUDA devices", ordinal,
+                         NT_MIN(count, NT_MAX_DEVICES));
+    }
+    NT_TRY(nt_enter_device(device, &previous));
+    const enum cudaStreamCaptureMode mode = nt_relax_capture();
+    const nextok_error error = prepared[ordinal] ? NEXTOK_OK : prepare_current_device(ordinal);
+    nt_restore_capture(mode);
+    nt_leave_device(device, previous);
+    __atomic_store_n(&prepared[ordinal], error == NEXTOK_OK, __ATOMIC_RELEASE);
+    return error;
+}
+
+nextok_error nt_cuda_prepare(int32_t device) {
+    if (nt_ordinal(device) < NT_MAX_DEVICES &&
+        __atomic_load_n(&prepared[nt_ordinal(device)], __ATOMIC_ACQUIRE)) {
+        return NEXTOK_OK;
+    }
+    pthread_mutex_lock(&preparing);
+    const nextok_error error = prepare(device);
+    pthread_mutex_unlock(&preparing);
+    return error;
+}

@@ -1,0 +1,38 @@
+/* The kernels that change slots outside a step. A team takes one slot. */
+#include "cuda/launch.h"
+
+static __global__ void __launch_bounds__(NT_TEAM_SIZE)
+    nt_command_kernel(const __grid_constant__ nt_slots slots, int32_t vocab,
+                      const nt_command *commands) {
+    nt_run_command(&slots, &commands[blockIdx.x], vocab);
+}
+
+static __global__ void __launch_bounds__(NT_TEAM_SIZE, 2)
+    nt_history_kernel(const __grid_constant__ nt_history_job job) {
+    const int32_t row = (int32_t)blockIdx.x;
+    const int64_t id = nt_integer(&job.slot_ids, nt_row_at(row, 0));
+    bool repeated = false;
+    NT_TEAM_FOR(other, job.rows) {
+        repeated |= other != row && nt_integer(&job.slot_ids, nt_row_at(other, 0)) == id;
+    }
+    nt_run_history_row(&job, row, nt_team_any(repeated));
+}
+
+cudaError_t nt_prepare_slot_kernels(void) {
+    cudaFuncAttributes attributes;
+    const cudaError_t result = cudaFuncGetAttributes(&attributes, nt_command_kernel);
+    return result ? result : cudaFuncGetAttributes(&attributes, nt_history_kernel);
+}
+
+cudaError_t nt_launch_history_job(const nt_history_job *job, cudaStream_t stream) {
+    void *arguments[] = {(void *)job};
+    return cudaLaunchKernel(nt_history_kernel, dim3(job->rows), dim3(NT_TEAM_SIZE), arguments, 0,
+                            stream);
+}
+
+cudaError_t nt_launch_commands(const nt_slots *slots, int32_t vocab, const nt_command *commands,
+                               int32_t count, cudaStream_t stream) {
+    void *arguments[] = {(void *)slots, &vocab, &commands};
+    return cudaLaunchKernel(nt_command_kernel, dim3(count), dim3(NT_TEAM_SIZE), arguments, 0,
+                            stream);
+}

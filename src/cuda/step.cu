@@ -1,0 +1,181 @@
+/* The step's one kernel. A crew takes a request: a single team when the rows alone fill the device,
+ * and a cluster of up to 16 when they do not. */
+#include "cuda/launch.h"
+#include "cuda/race.cuh"
+#include "cuda/reduce.cuh"
+#include "cuda/search.cuh"
+#include "cuda/summarise.cuh"
+#include "step/step.h"
+
+#define TEAMS_PER_PROCESSOR 2
+#define CACHE_LINE 128
+
+/* A team with fewer tiles than this saves less by its share than the barriers cost. */
+#define FEWEST_TILES 4
+
+/* Starts to fetch this team's first `tiles` tiles of a row. */
+NT_INLINE void prefetch_tiles(const nt_job *job, const char *logits, int32_t tiles) {
+    const int32_t line_log2 = job->logits.dtype == NEXTOK_F32 ? 5 : 6; /* in tokens */
+    NT_TEAM_FOR(line, tiles * NT_TILE >> line_log2) {
+        const int32_t token = nt_global_block((line << line_log2) / NT_BLOCK) * NT_BLOCK;
+        if (token < job->vocab) {
+            nt_prefetch(logits + (token >> line_log2) * CACHE_LINE);
+        }
+    }
+}
+
+NT_INLINE int32_t own_tiles(const nt_job *job) {
+    const int32_t tiles = NT_CEIL_DIV(job->vocab, NT_TILE);
+    return (tiles - nt_crew_team() + nt_crew_teams() - 1) >> nt_lowest_bit(nt_crew_teams());
+}
+
+/* A request's rows run one after another, so the next is fetched while this one is decided. With a
+ * team a request, other requests fill those gaps, and the rows would not fit in L2. */
+NT_INLINE void nt_expect_logits(const nt_job *job, nt_at source) {
+    if (nt_crew_teams() > 1) {
+        prefetch_tiles(job, nt_entry(&job->logits, source), own_tiles(job));
+    }
+}
+
+/* Every team scans the call's slots for its own. Claiming a slot with an atomic would be a race. */
+NT_INLINE bool is_repeated(const nt_job *job, int32_t request, int64_t id) {
+    if (!job->may_append || job->requests == 1) {
+        return false;
+    }
+    bool repeated = false;
+    NT_TEAM_FOR(other, job->requests) {
+        if (other != request && nt_integer(&job->slot_ids, nt_row_at(other, 0)) == id) {
+            repeated |= nt_row_appends(job, nt_row_at(other, 0)) ||
+                        nt_row_appends(job, nt_row_at(request, 0));
+        }
+    }
+    return nt_team_any(repeated);
+}
+
+static __global__ void __launch_bounds__(NT_TEAM_SIZE, TEAMS_PER_PROCESSOR)
+    nt_step_kernel(const nt_summary_layout layout, const __grid_constant__ nt_job job) {
+    __shared__ nt_work work;
+    const int32_t request = (int32_t)blockIdx.x;
+    if (nt_team_leader()) {
+        work.layout = layout;
+        work.tiles = own_tiles(&job);
+        work.team_found = 0;
+        work.exchange.turn = 0;
+    }
+#if NT_HAS_CLUSTERS
+    /* No team may write to another before that one has started. */
+    if (nt_crew_teams() > 1) {
+        __cluster_barrier_arrive_relaxed();
+    }
+    cudaGridDependencySynchronize();
+#endif
+    /* The logits can be on their way while the slot is looked up. */
+    if (job.task != NT_VERIFY && job.inner == 1 &&
+        !(job.has_extras && nt_given(&job.logits_rows))) {
+        prefetch_tiles(&job, nt_entry(&job.logits, nt_row_at(request, 0)), NT_TEAM_WARPS);
+    }
+    const int64_t id = job.has_slots ? nt_integer(&job.slot_ids, nt_row_at(request, 0)) : -1;
+    const bool repeated = is_repeated(&job, request, id);
+#if NT_HAS_CLUSTERS
+    if (nt_crew_teams() > 1) {
+        __cluster_barrier_wait();
+    }
+#endif
+    nt_run_request(&work, &work.row, &job, request, id, repeated);
+}
+
+/* Returns the bytes that the layout takes. */
+static int32_t lay_out_summary(const nt_job *job, int32_t teams, int32_t budget,
+                               nt_summary_layout *layout) {
+    const int32_t tiles = NT_CEIL_DIV(NT_CEIL_DIV(job->vocab, NT_TILE), teams);
+    const bool raw = job->wants_logprobs && job->logprobs_mode == NEXTOK_LOGPROBS_RAW &&
+                     (job->has_slots || job->mask.dtype != NEXTOK_ABSENT);
+    for (layout->shift = 0;; layout->shift++) {
+        const int32_t bounds = NT_ROUND_UP(NT_CEIL_DIV(tiles * NT_BLOCK, 1 << layout->shift), 4);
+        layout->raw_bounds_at = bounds;
+        layout->tile_sums_at = raw ? 2 * bounds : bounds;
+        const int32_t bytes =
+            layout->tile_sums_at * (int32_t)sizeof(uint32_t) + tiles * (int32_t)sizeof(nt_tile_sum);
+        if (bytes <= budget) {
+            return bytes;
+        }
+    }
+}
+
+/* The largest crews of which all run at once. */
+static int32_t choose_teams(const nt_device_limits *limits, const nt_job *job) {
+    int32_t log2 = NT_MAX_CREW_LOG2;
+    while (log2 > 0 && (job->requests > limits->resident_crews[log2] ||
+                        job->vocab < (FEWEST_TILES * NT_TILE << log2))) {
+        log2--;
+    }
+    return 1 << log2;
+}
+
+static cudaLaunchConfig_t configure(int32_t requests, int32_t teams, int32_t bytes,
+                                    cudaLaunchAttribute *attributes) {
+    cudaLaunchConfig_t config = {
+        dim3(requests, teams), dim3(NT_TEAM_SIZE), (size_t)bytes, NULL, attributes, 0};
+    if (teams > 1) {
+        attributes[0].id = cudaLaunchAttributeClusterDimension;
+        attributes[0].val.clusterDim = {1, (unsigned)teams, 1};
+        config.numAttrs = 1;
+    }
+    return config;
+}
+
+cudaError_t nt_launch_job(const nt_device_limits *limits, const nt_job *job, cudaStream_t stream) {
+    nt_summary_layout layout;
+    cudaLaunchAttribute attributes[2];
+    const int32_t teams = choose_teams(limits, job);
+    const int32_t bytes = lay_out_summary(job, teams, limits->summary_bytes, &layout);
+    cudaLaunchConfig_t config = configure(job->requests, teams, bytes, attributes);
+    config.stream = stream;
+    if (limits->overlaps_launches) {
+        /* The kernel may be set up while the one before it ends; it waits before it reads anything.
+         */
+        attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    void *arguments[] = {&layout, (void *)job};
+    return cudaLaunchKernelExC(&config, (const void *)nt_step_kernel, arguments);
+}
+
+static void count_resident_crews(nt_device_limits *limits) {
+    (void)cudaFuncSetAttribute(nt_step_kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
+    for (int32_t log2 = 1; log2 <= NT_MAX_CREW_LOG2; log2++) {
+        cudaLaunchAttribute attribute;
+        const cudaLaunchConfig_t config =
+            configure(1, 1 << log2, limits->summary_bytes, &attribute);
+        int crews = 0;
+        const cudaError_t result = cudaOccupancyMaxActiveClusters(&crews, nt_step_kernel, &config);
+        limits->resident_crews[log2] = result ? 0 : crews;
+    }
+    (void)cudaGetLastError();
+}
+
+cudaError_t nt_prepare_step_kernel(const cudaDeviceProp *properties, nt_device_limits *limits) {
+    cudaFuncAttributes kernel;
+    const cudaError_t result = cudaFuncGetAttributes(&kernel, nt_step_kernel);
+    if (result) {
+        return result;
+    }
+    /* Two teams a processor if that leaves the largest vocabulary room, coarsely summarised; else
+     * one. */
+    const int32_t least = 3 * NEXTOK_MAX_VOCAB / NT_TILE * (int32_t)sizeof(nt_tile_sum) / 2;
+    const int32_t fixed = (int32_t)kernel.sharedSizeBytes;
+    const int32_t paired = (int32_t)(properties->sharedMemPerMultiprocessor / TEAMS_PER_PROCESSOR -
+                                     properties->reservedSharedMemPerBlock) -
+                           fixed;
+    limits->summary_bytes =
+        paired >= least ? paired : (int32_t)properties->sharedMemPerBlockOptin - fixed;
+    limits->processors = properties->multiProcessorCount;
+    /* What counts is the code that was built, which may be older than the device. */
+    limits->overlaps_launches = kernel.ptxVersion >= 90;
+    const cudaError_t raised = cudaFuncSetAttribute(
+        nt_step_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limits->summary_bytes);
+    if (!raised && kernel.ptxVersion >= 90 && properties->clusterLaunch) {
+        count_resident_crews(limits);
+    }
+    return raised;
+}
