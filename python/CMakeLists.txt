@@ -23,6 +23,7 @@ Python_add_library(nextok_python MODULE
   ext/call.c
   ext/lists.c
   ext/module.c
+  ext/ops.c
   ext/params.c
   ext/sampler.c
   ext/scalars.c
@@ -48,8 +49,8 @@ if(SKBUILD)
   install(TARGETS nextok_python LIBRARY DESTINATION nextok COMPONENT python)
 else()
   # Makes this build folder a package root: PYTHONPATH=<build>/python.
-  file(GLOB modules RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" CONFIGURE_DEPENDS nextok/*.py)
-  file(MAKE_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/nextok")
+  file(GLOB_RECURSE modules RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" CONFIGURE_DEPENDS nextok/*.py)
+  file(MAKE_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/nextok/ops")
   foreach(module IN LISTS modules)
     file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}/${module}"
          "${CMAKE_CURRENT_BINARY_DIR}/${module}" SYMBOLIC)

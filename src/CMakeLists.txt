@@ -15,6 +15,7 @@ add_library(nextok_objects OBJECT
   api/append.c api/backends.c api/bind.c api/call.c api/check.c api/history.c api/params.c
   api/requests.c api/sampler.c api/step.c
   host/platform.c host/pool.c host/rows.c
+  ops/api.c
   reference/reference.c
   runtime/error.c)
 target_link_libraries(nextok_objects PRIVATE nextok_options)
@@ -24,7 +25,7 @@ set(libraries Threads::Threads m)
 # Compiles the CPU kernels for one ISA, with the flags that follow its name.
 macro(nextok_add_isa isa)
   string(TOUPPER ${isa} upper)
-  add_library(nextok_${isa} OBJECT cpu/kernel.c)
+  add_library(nextok_${isa} OBJECT cpu/kernel.c ops/cpu.c)
   target_link_libraries(nextok_${isa} PRIVATE nextok_options)
   target_compile_definitions(nextok_${isa} PRIVATE NT_ISA_${upper})
   target_compile_options(nextok_${isa} PRIVATE ${ARGN})
@@ -41,8 +42,9 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
 endif()
 
 if(NEXTOK_HAS_CUDA)
-  add_library(nextok_cuda OBJECT cuda/platform.cu cuda/slots.cu cuda/staging.cu cuda/step.cu)
-  target_link_libraries(nextok_cuda PRIVATE nextok_options)
+  add_library(nextok_cuda OBJECT cuda/device.c cuda/platform.c cuda/slots.cu cuda/staging.c cuda/step.cu
+              ops/cuda.cu)
+  target_link_libraries(nextok_cuda PRIVATE nextok_options CUDA::toolkit)
   list(APPEND objects $<TARGET_OBJECTS:nextok_cuda>)
   list(APPEND libraries CUDA::cudart_static stdc++)
 endif()

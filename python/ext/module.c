@@ -34,6 +34,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     if (!module || PyModule_AddFunctions(module, sampler_functions) != 0 ||
         PyModule_AddFunctions(module, step_functions) != 0 ||
+        PyModule_AddFunctions(module, ops_functions) != 0 ||
         PyModule_AddStringConstant(module, "VERSION", nextok_version()) != 0 ||
         PyModule_AddIntConstant(module, "MAX_TOP_LOGPROBS", NEXTOK_MAX_TOP_LOGPROBS) != 0 ||
         PyModule_AddIntConstant(module, "MAX_DRAFTS", NEXTOK_MAX_DRAFTS) != 0) {

@@ -64,3 +64,35 @@ def process(
 def verify(
     handle: Handle, batch: _Batch, drafts: _Drafts, mode: str, result: Result, /
 ) -> None: ...
+
+# counts, logit_bias, frequency, presence, repetition
+_Pool: TypeAlias = tuple[Array, Array, Array, Array, Array]
+
+def apply_repetition_penalties(
+    logits: Array,
+    prompt_mask: Array,
+    output_mask: Array,
+    penalties: Array,
+    backend: str | None,
+    threads: int | None,
+    /,
+) -> None: ...
+def apply_penalties_logit_bias(
+    logits: Array,
+    indices: Array,
+    pool: _Pool,
+    rows_per_request: int,
+    backend: str | None,
+    threads: int | None,
+    /,
+) -> None: ...
+def accumulate_counts(counts: Array, indices: Array, tokens: Array, weights: Array, /) -> None: ...
+def apply_token_bitmask(
+    logits: Array,
+    mask: Array,
+    vocab_size: int | None,
+    indices: Array,
+    backend: str | None,
+    threads: int | None,
+    /,
+) -> None: ...

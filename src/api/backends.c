@@ -5,6 +5,7 @@
 #include "api/check.h"
 #include "host/kernel.h"
 #include "host/pool.h"
+#include "ops/ops.h"
 
 #define MAX_THREADS 1024
 
@@ -13,6 +14,7 @@ typedef struct backend {
     bool (*usable)(void);
     const nt_platform *platform;
     const nt_kernel *kernel;
+    const nt_ops *ops;
 } backend;
 
 static bool always(void) {
@@ -40,16 +42,16 @@ static bool has_cuda(void) {
 
 /* Each platform's, from the slowest to the fastest. */
 static const backend backends[] = {
-    {"reference", always, &nt_host_platform, &nt_reference_kernel},
-    {"portable", always, &nt_host_platform, &nt_portable_kernel},
+    {"reference", always, &nt_host_platform, &nt_reference_kernel, &nt_portable_ops},
+    {"portable", always, &nt_host_platform, &nt_portable_kernel, &nt_portable_ops},
 #if defined(__x86_64__)
-    {"avx2", has_avx2, &nt_host_platform, &nt_avx2_kernel},
-    {"avx512", has_avx512, &nt_host_platform, &nt_avx512_kernel},
+    {"avx2", has_avx2, &nt_host_platform, &nt_avx2_kernel, &nt_avx2_ops},
+    {"avx512", has_avx512, &nt_host_platform, &nt_avx512_kernel, &nt_avx512_ops},
 #elif defined(__aarch64__)
-    {"neon", always, &nt_host_platform, &nt_neon_kernel},
+    {"neon", always, &nt_host_platform, &nt_neon_kernel, &nt_neon_ops},
 #endif
 #ifdef NT_HAS_CUDA
-    {"cuda", has_cuda, &nt_cuda_platform, NULL},
+    {"cuda", has_cuda, &nt_cuda_platform, NULL, &nt_cuda_ops},
 #endif
 };
 
@@ -122,4 +124,12 @@ nextok_error nt_choose_runtime(const nextok_config *config, int32_t device, nt_r
         .parallel_for_context = config->parallel_for_context,
     };
     return NEXTOK_OK;
+}
+
+const nt_ops *nt_ops_of(const nt_runtime *runtime) {
+    const backend *entry = backends;
+    while (entry->kernel != runtime->kernel) {
+        entry++;
+    }
+    return entry->ops;
 }

@@ -7,4 +7,7 @@
 /* Fills in the runtime for the configuration's back end and threads, on `device`. */
 nextok_error nt_choose_runtime(const nextok_config *config, int32_t device, nt_runtime *runtime);
 
+/* The dense operators of the runtime's back end. */
+const struct nt_ops *nt_ops_of(const nt_runtime *runtime);
+
 #endif

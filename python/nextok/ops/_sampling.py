@@ -1,0 +1,343 @@
+"""The functions of `flashinfer.sampling`, as calls of the sampler without slots.
+
+The arguments that they share:
+    probs, logits: [rows, vocab]; float32, float16 or bfloat16. Probabilities need not sum to 1.
+    top_k, top_p, min_p: One value, or one for each of those rows. A `top_k` <= 0 is off.
+    indices: [outputs] Which row each output is drawn from.
+    generator: PyTorch's or NumPy's; by default, PyTorch's own for a tensor.
+    seed, offset: Used instead of the generator; one value, or one an output. Output i has the
+        noise of position `offset + i`, or of `offset` with `batch_invariant`.
+    check_nan: Raise if a row holds a NaN, which waits for the device. Otherwise it is never drawn.
+    return_valid: Also tell which outputs could be drawn. The others are token 0.
+    out: Where the tokens go.
+    dtype: Of the tokens, int32 or int64; by default that of `indices`, else int32.
+    deterministic, is_deterministic, top_k_max: Ignored: results are always exact and repeatable.
+"""
+
+import math
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nextok import _native
+from nextok._frameworks import Array, Shape, allocate, is_on_cuda, publish
+from nextok._results import Result, Status, shape_of
+from nextok._stateless import Settings, process
+from nextok.ops._noise import Noise
+
+# Conventions with these orders of cuts. Top-k after top-p keeps what both would keep alone.
+_CONVENTIONS = {"top_k_first": "transformers", "joint": "sglang"}
+
+
+class _Logprobs(NamedTuple):
+    """A request for the drawn tokens' logprobs."""
+
+    mode: str
+    wanted: bool
+    out: Array
+
+
+def _convention(order: str) -> str:
+    if order not in _CONVENTIONS:
+        raise ValueError(f"filter_apply_order is {order!r}; it must be 'top_k_first' or 'joint'")
+    return _CONVENTIONS[order]
+
+
+def _dtype_name(dtype: Any) -> str:
+    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+
+
+def _token_dtype(dtype: Any, indices: Array) -> str:
+    if dtype is None:
+        return "int64" if _dtype_name(getattr(indices, "dtype", None)) == "int64" else "int32"
+    if _dtype_name(dtype) not in ("int32", "int64"):
+        raise TypeError(f"dtype is {dtype!r}; it must be int32 or int64")
+    return _dtype_name(dtype)
+
+
+def _off_if_negative(top_k: Array) -> Array:
+    """The sampler refuses a k below -1, where FlashInfer takes any negative k as off."""
+    if isinstance(top_k, list | tuple):
+        return [_off_if_negative(k) for k in top_k]
+    if (torch := sys.modules.get("torch")) and getattr(top_k, "dtype", None) is torch.int32:
+        return top_k.view(torch.uint32)  # past any vocabulary, and it takes no kernel
+    if hasattr(top_k, "clip") and _dtype_name(top_k.dtype).startswith("int"):
+        return top_k.clip(0, None)
+    return max(top_k, 0) if isinstance(top_k, int) else top_k
+
+
+def _for_outputs(cut: Array, name: str, indices: Array, rows: int) -> Array:
+    """A cut has a value for each row of the input; the sampler wants one for each output."""
+    shape = () if cut is None else shape_of(cut, name)
+    if shape in ((), (1,)) or rows == 0:
+        return cut
+    if shape != (rows,):
+        raise ValueError(f"{name} has shape {shape}; it must be one value or {rows}, one a row")
+    if not is_on_cuda(cut) and is_on_cuda(indices):
+        raise ValueError(f"{name} is in host memory; it must be on the GPU, as indices is")
+    if not is_on_cuda(indices):
+        indices = np.asarray(indices, np.int64)
+    # A bad index must not fault here: the sampler goes on to fail that output.
+    return (np.asarray(cut) if isinstance(cut, list | tuple) else cut)[indices.clip(0, rows - 1)]
+
+
+def _output_shape(rows: Array, name: str, indices: Array) -> Shape:
+    shape = shape_of(rows, name)[:-1] if indices is None else shape_of(indices, "indices")
+    return shape or (1,)
+
+
+def _cutting(settings: Settings, rows: Array, name: str, indices: Array) -> Settings:
+    top_k, top_p, min_p = settings.top_k, settings.top_p, settings.min_p
+    if indices is not None:
+        count = math.prod(shape_of(rows, name)[:-1])
+        top_k = _for_outputs(top_k, "top_k", indices, count)
+        top_p = _for_outputs(top_p, "top_p", indices, count)
+        min_p = _for_outputs(min_p, "min_p", indices, count)
+    return settings._replace(top_k=_off_if_negative(top_k), top_p=top_p, min_p=min_p)
+
+
+class _InOurWords:
+    """Gives a refusal the names that these functions have for the sampler's arguments."""
+
+    def __init__(self, name: str) -> None:
+        self._names = {"logits": name, "logits_rows": "indices", "positions": "offset"}
+        self._names |= {"tokens": "out", "out.tokens": "out"}
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, ValueError | TypeError):
+            subject, _, rest = str(error).partition(" ")
+            error.args = (f"{self._names.get(subject, subject)} {rest}",)
+
+
+def _draw(
+    rows: Array,
+    settings: Settings,
+    indices: Array,
+    noise: Noise,
+    check_nan: bool,
+    return_valid: bool,
+    out: Array,
+    dtype: Any,
+    *logprobs: _Logprobs,
+) -> Any:
+    name = "probs" if settings.from_probabilities else "logits"
+    shape = _output_shape(rows, name, indices)
+    settings = _cutting(settings, rows, name, indices)
+    tokens = allocate(rows, shape, _token_dtype(dtype, indices)) if out is None else out
+    status = allocate(rows, shape, "int32") if check_nan or return_valid else None
+    extras = [
+        (mode, allocate(rows, shape, "float32") if array is None else array)
+        for mode, wanted, array in logprobs
+        if wanted or array is not None
+    ]
+    seed, positions, number_rows = noise.keys(rows, math.prod(shape))
+    with _InOurWords(name):
+        # A step gives one kind of logprob. For a second it is repeated, and draws the same tokens.
+        for mode, logprob in extras or [("raw", None)]:
+            _native.sample(
+                settings._replace(seed=seed, number_rows=number_rows),
+                (rows, None, None, None, indices, positions, None),
+                mode,
+                Result(tokens=tokens, status=status, logprob=logprob),
+            )
+    if check_nan and (publish(status) & int(Status.NAN)).any():
+        raise ValueError(f"{name} contains NaN, which check_nan=True does not allow")
+    results = [publish(tokens), *(publish(logprob) for _, logprob in extras)]
+    if return_valid:
+        results.append(publish(status) < int(Status.EMPTY))
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+def sampling_from_logits(
+    logits: Array,
+    indices: Array = None,
+    deterministic: bool = True,
+    generator: Any = None,
+    check_nan: bool = False,
+    seed: Array = None,
+    offset: Array = None,
+    *,
+    batch_invariant: bool = False,
+    temperature: Array = None,
+    return_logprob: bool = False,
+    out: Array = None,
+    logprob_out: Array = None,
+    dtype: Any = None,
+) -> Any:
+    """Draws from softmax(logits / temperature). Gives tokens, or (tokens, logprobs) on request."""
+    settings = Settings(temperature)
+    noise = Noise(generator, seed, offset, batch_invariant)
+    full = _Logprobs("scaled", return_logprob, logprob_out)
+    return _draw(logits, settings, indices, noise, check_nan, False, out, dtype, full)
+
+
+def sampling_from_probs(
+    probs: Array,
+    indices: Array = None,
+    deterministic: bool = True,
+    generator: Any = None,
+    check_nan: bool = False,
+    seed: Array = None,
+    offset: Array = None,
+    return_valid: bool = False,
+    *,
+    batch_invariant: bool = False,
+    out: Array = None,
+    dtype: Any = None,
+) -> Any:
+    """Draws from each row."""
+    settings = Settings(from_probabilities=True)
+    noise = Noise(generator, seed, offset, batch_invariant)
+    return _draw(probs, settings, indices, noise, check_nan, return_valid, out, dtype)
+
+
+def top_k_sampling_from_probs(
+    probs: Array,
+    top_k: Array,
+    indices: Array = None,
+    deterministic: bool = True,
+    generator: Any = None,
+    check_nan: bool = False,
+    seed: Array = None,
+    offset: Array = None,
+    return_valid: bool = False,
+    *,
+    batch_invariant: bool = False,
+    out: Array = None,
+    dtype: Any = None,
+) -> Any:
+    """Draws from exactly the k likeliest tokens; of equal ones, the lower ids."""
+    settings = Settings(top_k=top_k, from_probabilities=True)
+    noise = Noise(generator, seed, offset, batch_invariant)
+    return _draw(probs, settings, indices, noise, check_nan, return_valid, out, dtype)
+
+
+def top_p_sampling_from_probs(
+    probs: Array,
+    top_p: Array,
+    indices: Array = None,
+    deterministic: bool = True,
+    generator: Any = None,
+    check_nan: bool = False,
+    seed: Array = None,
+    offset: Array = None,
+    return_valid: bool = False,
+    *,
+    batch_invariant: bool = False,
+    out: Array = None,
+    dtype: Any = None,
+) -> Any:
+    """Draws from the fewest leading tokens whose share of the mass reaches `top_p`."""
+    settings = Settings(top_p=top_p, from_probabilities=True)
+    noise = Noise(generator, seed, offset, batch_invariant)
+    return _draw(probs, settings, indices, noise, check_nan, return_valid, out, dtype)
+
+
+def min_p_sampling_from_probs(
+    probs: Array,
+    min_p: Array,
+    indices: Array = None,
+    deterministic: bool = True,
+    generator: Any = None,
+    check_nan: bool = False,
+    seed: Array = None,
+    offset: Array = None,
+    return_valid: bool = False,
+    *,
+    batch_invariant: bool = False,
+    out: Array = None,
+    dtype: Any = None,
+) -> Any:
+    """Draws from the tokens that are at least `min_p` times as likely as the first."""
+    settings = Settings(min_p=min_p, from_probabilities=True)
+    noise = Noise(generator, seed, offset, batch_invariant)
+    return _draw(probs, settings, indices, noise, check_nan, return_valid, out, dtype)
+
+
+def top_k_top_p_sampling_from_probs(
+    probs: Array,
+    top_k: Array,
+    top_p: Array,
+    indices: Array = None,
+    filter_apply_order: str = "top_k_first",
+    deterministic: bool = True,
+    generator: Any = None,
+    check_nan: bool = False,
+    seed: Array = None,
+    offset: Array = None,
+    return_valid: bool = False,
+    top_k_max: int | None = None,
+    *,
+    batch_invariant: bool = False,
+    out: Array = None,
+    dtype: Any = None,
+) -> Any:
+    """Draws after both cuts. Top-p is a share of what top-k keeps or, if "joint", of the row."""
+    settings = Settings(
+        top_k=top_k,
+        top_p=top_p,
+        convention=_convention(filter_apply_order),
+        from_probabilities=True,
+    )
+    noise = Noise(generator, seed, offset, batch_invariant)
+    return _draw(probs, settings, indices, noise, check_nan, return_valid, out, dtype)
+
+
+def top_k_top_p_sampling_from_logits(
+    logits: Array,
+    top_k: Array,
+    top_p: Array,
+    indices: Array = None,
+    filter_apply_order: str = "top_k_first",
+    deterministic: bool = True,
+    generator: Any = None,
+    check_nan: bool = False,
+    seed: Array = None,
+    offset: Array = None,
+    top_k_max: int | None = None,
+    *,
+    batch_invariant: bool = False,
+    temperature: Array = None,
+    return_logprob: bool = False,
+    return_kept_logprob: bool = False,
+    out: Array = None,
+    logprob_out: Array = None,
+    kept_logprob_out: Array = None,
+    dtype: Any = None,
+) -> Any:
+    """As `top_k_top_p_sampling_from_probs`, on softmax(logits / temperature).
+
+    On request the tokens are followed by their logprobs before the cuts, and then after them.
+    """
+    settings = Settings(temperature, top_k, top_p, convention=_convention(filter_apply_order))
+    noise = Noise(generator, seed, offset, batch_invariant)
+    full = _Logprobs("scaled", return_logprob, logprob_out)
+    kept = _Logprobs("processed", return_kept_logprob, kept_logprob_out)
+    return _draw(logits, settings, indices, noise, check_nan, False, out, dtype, full, kept)
+
+
+def _cut(rows: Array, settings: Settings, dtype: Any) -> Array:
+    name, stage = ("probs", "probabilities") if settings.from_probabilities else ("logits", "kept")
+    out = allocate(rows, shape_of(rows, name), _dtype_name(dtype))
+    with _InOurWords(name):
+        return process(_cutting(settings, rows, name, None), rows, stage, out=out)
+
+
+def top_k_mask_logits(logits: Array, top_k: Array) -> Array:
+    """A copy of the logits with -inf for all but the first k."""
+    return _cut(logits, Settings(top_k=top_k), getattr(logits, "dtype", "float32"))
+
+
+def top_k_renorm_probs(probs: Array, top_k: Array, is_deterministic: bool = False) -> Array:
+    """What `top_k_sampling_from_probs` draws from, in the dtype of `probs`."""
+    settings = Settings(top_k=top_k, from_probabilities=True)
+    return _cut(probs, settings, getattr(probs, "dtype", "float32"))
+
+
+def top_p_renorm_probs(probs: Array, top_p: Array, is_deterministic: bool = False) -> Array:
+    """What `top_p_sampling_from_probs` draws from, in float32."""
+    return _cut(probs, Settings(top_p=top_p, from_probabilities=True), "float32")

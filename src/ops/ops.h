@@ -1,0 +1,37 @@
+/* What a back end provides for the dense operators. */
+#ifndef NT_OPS_OPS_H
+#define NT_OPS_OPS_H
+
+#include "ops/jobs.h"
+#include "runtime/platform.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Where a job runs. Running it releases the staging. */
+typedef struct nt_venue {
+    nt_runtime runtime;
+    nt_staging staging;
+    void *stream;
+} nt_venue;
+
+/* No job is empty. */
+typedef struct nt_ops {
+    nextok_error (*repetition)(const nt_repetition_job *job, nt_venue *venue);
+    nextok_error (*pool)(const nt_pool_job *job, nt_venue *venue);
+    nextok_error (*count)(const nt_count_job *job, nt_venue *venue);
+    nextok_error (*mask)(const nt_mask_job *job, nt_venue *venue);
+} nt_ops;
+
+extern const nt_ops nt_portable_ops;
+extern const nt_ops nt_avx2_ops;
+extern const nt_ops nt_avx512_ops;
+extern const nt_ops nt_neon_ops;
+extern const nt_ops nt_cuda_ops;
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
