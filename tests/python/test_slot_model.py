@@ -55,7 +55,9 @@ class Slots(RuleBasedStateMachine):
     @initialize(capacity=st.sampled_from([6, 1, 3, 8, 40]), params=parameters, prompt=token_lists)
     def create(self, capacity, params, prompt):
         self.capacity = capacity
-        self.sampler = self.backend.sampler(VOCAB, SLOTS, capacity)
+        self.sampler = self.backend.sampler(
+            VOCAB, SLOTS, capacity, max_logit_bias=3, max_stop_tokens=3
+        )
         self.start(0, params, prompt, [])
 
     def running(self, slot):

@@ -5,7 +5,7 @@ import pytest
 
 from harness import host, kept_tokens, listed, only, pack_mask
 from nextok import Params
-from oracle import Request
+from oracle import Request, Step
 
 VOCAB = 50
 STEPS = np.random.default_rng(0).standard_normal((12, VOCAB)).astype(np.float32)
@@ -68,6 +68,24 @@ def test_rewind_restores_the_penalties_and_the_noise(backend):
     sampler.rewind([0], 1000)
     assert (sampler.history(0).prompt, sampler.history(0).output) == ([1, 2], [])
     assert generate(backend, sampler, 0) == tokens
+
+
+@pytest.mark.parametrize("window", [-1, 700])
+def test_long_appends_and_rewinds(backend, window):
+    rng, capacity = np.random.default_rng(1), 5000
+    request = Request({"penalty_window": window, **PENALISED}, prompt=[1, 2, 3])
+    sampler, row = backend.serving(9001, [request], capacity), rng.standard_normal(9001, np.float32)
+    for appended, rewound in [(4000, 3), (30, 3900), (20000, 1), (1, 4500), (100, 900), (40, 0)]:
+        tokens = rng.integers(9001, size=appended).tolist()
+        sampler.append([0], [tokens])
+        sampler.rewind([0], rewound)
+        request.dropped = max(request.dropped, request.length + appended - capacity)
+        request.output += tokens
+        del request.output[len(request.output) - rewound :]
+        request.dropped = min(request.dropped, request.length)
+        assert sampler.history(0).output == request.output[max(0, request.dropped - 3) :]
+        edited = sampler.process(backend.put(row), [0], edits_only=True)
+        np.testing.assert_array_equal(host(edited)[0], Step(row, request).edited)
 
 
 def test_fork_takes_a_fresh_seed_unless_given_one(backend):

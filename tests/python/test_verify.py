@@ -279,6 +279,10 @@ def test_shapes_that_disagree_are_refused(backend):
 
 
 LIVE, VOCAB, REQUESTS = [0, 5, 31, 32, 39], 40, 2000
+# Drafts are often rejected, and the drafter likes the tokens that can replace them very unequally.
+# That is where noise shared between the draft and its replacement would show as a bias.
+TARGET_CHANCES = [[0.1, 0.5, 0.2, 0.1, 0.1], [0.2, 0.1, 0.1, 0.5, 0.1], [0.1, 0.2, 0.3, 0.1, 0.3]]
+DRAFT_CHANCES = [[0.55, 0.35, 0.02, 0.04, 0.04], [0.02, 0.04, 0.55, 0.35, 0.04]]
 TARGETS = {
     "plain": {},
     "penalties": {"temperature": 0.8, "presence_penalty": 1.2, "logit_bias": {5: 0.7}},
@@ -297,8 +301,8 @@ def over_live_tokens(values, rest):
 def test_rejection_sampling_has_the_target_distribution(backend, target, drafter):
     """Tests each emitted token given those before it, and how often the first draft is accepted."""
     rng, params = np.random.default_rng(1), TARGETS[target]
-    rows = over_live_tokens(0.7 * rng.standard_normal((3, 5)), -np.inf)
-    probs = over_live_tokens(rng.dirichlet([3] * 5, 2), 0)
+    rows = over_live_tokens(np.log(TARGET_CHANCES), -np.inf)
+    probs = over_live_tokens(DRAFT_CHANCES, 0)
     if drafter == "certain":
         probs = over_live_tokens(np.eye(5)[[1, 3]], 0)
     sampler = backend.serving(VOCAB, [Request({**params, "seed": s}) for s in range(REQUESTS)], 4)
