@@ -135,15 +135,13 @@ def _draw(
         if wanted or array is not None
     ]
     seed, positions, number_rows = noise.keys(rows, math.prod(shape))
+    keyed = settings._replace(seed=seed, number_rows=number_rows)
+    batch = (rows, None, None, None, indices, positions, None)
+    mode, logprob = extras[0] if extras else ("raw", None)
     with _InOurWords(name):
-        # A step gives one kind of logprob. For a second it is repeated, and draws the same tokens.
-        for mode, logprob in extras or [("raw", None)]:
-            _native.sample(
-                settings._replace(seed=seed, number_rows=number_rows),
-                (rows, None, None, None, indices, positions, None),
-                mode,
-                Result(tokens=tokens, status=status, logprob=logprob),
-            )
+        _native.sample(keyed, batch, mode, Result(tokens=tokens, status=status, logprob=logprob))
+        for mode, logprob in extras[1:]:  # a step gives one kind of logprob
+            _native.score(settings, batch, tokens, mode, Result(logprob=logprob))
     if check_nan and (publish(status) & int(Status.NAN)).any():
         raise ValueError(f"{name} contains NaN, which check_nan=True does not allow")
     results = [publish(tokens), *(publish(logprob) for _, logprob in extras)]
