@@ -11,7 +11,7 @@ NT_INLINE void edit_changing(const void *row, int64_t blocks,
                              bool (*changes)(const void *row, int64_t block),
                              void (*edit)(const void *row, int64_t block, int32_t dtype),
                              int32_t dtype) {
-    int32_t listed[STRETCH];
+    int32_t listed[STRETCH] = {0};
     for (int64_t first = 0; first < blocks; first += STRETCH) {
         const int64_t end = NT_MIN(first + STRETCH, blocks);
         int64_t count = 0;

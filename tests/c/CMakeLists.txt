@@ -35,6 +35,7 @@ add_c_test(cuda SOURCES cuda.c)
 add_c_test(environment SOURCES environment.c)
 add_c_test(golden SOURCES golden.c ARGUMENTS ${CMAKE_CURRENT_SOURCE_DIR}/golden.txt)
 add_c_test(memory SOURCES memory.c)
+add_c_test(ops SOURCES ops.c)
 add_c_test(parity
   SOURCES parity/compare.c parity/drafts.c parity/inputs.c parity/main.c parity/slots.c
   ARGUMENTS ${parity_arguments})
