@@ -1,6 +1,7 @@
 """The bridge to llguidance, with its tokenizer that has a token for each byte."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -138,6 +139,14 @@ def test_bad_arguments_are_named():
         with pytest.raises(error, match=message):
             call()
     assert allowed(masks.fill([one])) == [[A]]
+
+
+def test_the_examples_in_the_migration_page_run():
+    page = Path(__file__).parents[2] / "docs" / "migrating.md"
+    examples = page.read_text(encoding="utf-8").split("```python\n")[1:]
+    assert examples
+    for example in examples:
+        exec(example.partition("```")[0], {})
 
 
 def test_one_graph_serves_every_fill(cuda):
