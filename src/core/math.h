@@ -58,6 +58,11 @@ NT_INLINE float nt_minus_log1m(float u) {
     return -fmaf((float)exponent, NT_LN2, nt_log1p_near_zero(f));
 }
 
+/* The polynomial for 2^f in [-1/2, 1/2], highest term first. */
+#define NT_EXP2_TERMS 6
+#define NT_EXP2_COEFFICIENTS                                                                       \
+    { 0x1.5bba16p-10F, 0x1.3cea88p-7F, 0x1.c6b752p-5F, 0x1.ebf9bcp-3F, 0x1.62e42ap-1F, 1.0F }
+
 /* 2^(x + shift) for x in [-64, 0] and shift in [0, 64]; exact at x = 0. Relative error below 2e-7.
  */
 NT_INLINE float nt_exp2_shifted(float x, int32_t shift) {
@@ -65,12 +70,12 @@ NT_INLINE float nt_exp2_shifted(float x, int32_t shift) {
     const float rounder = 0x1.8p23F + (float)shift;
     const float rounded = x + rounder;
     const float f = x - (rounded - rounder);
-    float sum = 0x1.5bba16p-10F;
-    sum = fmaf(sum, f, 0x1.3cea88p-7F);
-    sum = fmaf(sum, f, 0x1.c6b752p-5F);
-    sum = fmaf(sum, f, 0x1.ebf9bcp-3F);
-    sum = fmaf(sum, f, 0x1.62e42ap-1F);
-    sum = fmaf(sum, f, 1.0F);
+    const float coefficients[NT_EXP2_TERMS] = NT_EXP2_COEFFICIENTS;
+    float sum = coefficients[0];
+    NT_UNROLL
+    for (int32_t term = 1; term < NT_EXP2_TERMS; term++) {
+        sum = fmaf(sum, f, coefficients[term]);
+    }
     return nt_scale_by_power(sum, (int32_t)nt_float_bits(rounded));
 }
 

@@ -9,6 +9,8 @@
 #define NT_LANES 8
 
 typedef __m256 nt_vec;
+typedef uint32_t nt_bits __attribute__((vector_size(32)));
+typedef uint64_t nt_wide __attribute__((vector_size(32)));
 
 NT_INLINE nt_vec nt_vec_splat(float value) {
     return _mm256_set1_ps(value);
@@ -50,6 +52,10 @@ NT_INLINE void nt_vec_store(void *row, int32_t dtype, int64_t index, nt_vec valu
                                          : nt_vec_narrow_bf16(values));
 }
 
+NT_INLINE nt_vec nt_vec_fma(nt_vec a, nt_vec b, nt_vec c) {
+    return _mm256_fmadd_ps(a, b, c);
+}
+
 NT_INLINE nt_vec nt_vec_max(nt_vec a, nt_vec b) {
     return _mm256_max_ps(a, b);
 }
@@ -81,6 +87,19 @@ NT_INLINE nt_vec nt_vec_max_across(const nt_vec *vectors) {
     const nt_vec low = nt_vec_max_of_four(vectors);
     const nt_vec high = nt_vec_max_of_four(vectors + 4);
     return _mm256_max_ps(_mm256_blend_ps(low, high, 0xf0), _mm256_permute2f128_ps(low, high, 0x21));
+}
+
+NT_INLINE nt_wide nt_wide_multiply(nt_wide words, uint32_t factor) {
+    return (nt_wide)_mm256_mul_epu32((__m256i)words, _mm256_set1_epi64x(factor));
+}
+
+NT_INLINE void nt_wide_store_words(uint32_t *words, nt_wide x, nt_wide y, nt_wide z, nt_wide w) {
+    const __m256i xy = _mm256_blend_epi32((__m256i)x, (__m256i)(y << 32), 0xaa);
+    const __m256i zw = _mm256_blend_epi32((__m256i)z, (__m256i)(w << 32), 0xaa);
+    const __m256i even = _mm256_unpacklo_epi64(xy, zw);
+    const __m256i odd = _mm256_unpackhi_epi64(xy, zw);
+    _mm256_storeu_si256((__m256i *)words, _mm256_permute2x128_si256(even, odd, 0x20));
+    _mm256_storeu_si256((__m256i *)words + 1, _mm256_permute2x128_si256(even, odd, 0x31));
 }
 
 #endif

@@ -9,6 +9,8 @@
 #define NT_LANES 16
 
 typedef __m512 nt_vec;
+typedef uint32_t nt_bits __attribute__((vector_size(64)));
+typedef uint64_t nt_wide __attribute__((vector_size(64)));
 
 NT_INLINE nt_vec nt_vec_splat(float value) {
     return _mm512_set1_ps(value);
@@ -41,6 +43,10 @@ NT_INLINE void nt_vec_store(void *row, int32_t dtype, int64_t index, nt_vec valu
     _mm256_storeu_si256((__m256i *)((uint16_t *)row + index),
                         dtype == NEXTOK_F16 ? _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)
                                             : nt_vec_narrow_bf16(values));
+}
+
+NT_INLINE nt_vec nt_vec_fma(nt_vec a, nt_vec b, nt_vec c) {
+    return _mm512_fmadd_ps(a, b, c);
 }
 
 NT_INLINE nt_vec nt_vec_max(nt_vec a, nt_vec b) {
@@ -77,6 +83,19 @@ NT_INLINE nt_vec nt_vec_max_across(const nt_vec *vectors) {
     return nt_vec_max_of_quarters(
         nt_vec_max_of_quarters(nt_vec_max_of_four(vectors), nt_vec_max_of_four(vectors + 4)),
         nt_vec_max_of_quarters(nt_vec_max_of_four(vectors + 8), nt_vec_max_of_four(vectors + 12)));
+}
+
+NT_INLINE nt_wide nt_wide_multiply(nt_wide words, uint32_t factor) {
+    return (nt_wide)_mm512_mul_epu32((__m512i)words, _mm512_set1_epi64(factor));
+}
+
+NT_INLINE void nt_wide_store_words(uint32_t *words, nt_wide x, nt_wide y, nt_wide z, nt_wide w) {
+    const __m512i xy = (__m512i)((x & UINT32_MAX) | y << 32);
+    const __m512i zw = (__m512i)((z & UINT32_MAX) | w << 32);
+    const nt_wide in_turn = {0, 8, 1, 9, 2, 10, 3, 11};
+    _mm512_storeu_si512(words, _mm512_permutex2var_epi64(xy, (__m512i)in_turn, zw));
+    _mm512_storeu_si512(words + NT_LANES,
+                        _mm512_permutex2var_epi64(xy, (__m512i)(in_turn + 4), zw));
 }
 
 #endif

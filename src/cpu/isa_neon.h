@@ -9,6 +9,8 @@
 #define NT_LANES 4
 
 typedef float32x4_t nt_vec;
+typedef uint32_t nt_bits __attribute__((vector_size(16)));
+typedef uint64_t nt_wide __attribute__((vector_size(16)));
 
 NT_INLINE nt_vec nt_vec_splat(float value) {
     return vdupq_n_f32(value);
@@ -40,6 +42,10 @@ NT_INLINE void nt_vec_store(void *row, int32_t dtype, int64_t index, nt_vec valu
                                           : nt_vec_narrow_bf16(values));
 }
 
+NT_INLINE nt_vec nt_vec_fma(nt_vec a, nt_vec b, nt_vec c) {
+    return vfmaq_f32(c, a, b);
+}
+
 NT_INLINE nt_vec nt_vec_max(nt_vec a, nt_vec b) {
     return vmaxq_f32(a, b);
 }
@@ -60,6 +66,16 @@ NT_INLINE uint32_t nt_vec_at_least(nt_vec a, nt_vec b) {
 
 NT_INLINE nt_vec nt_vec_max_across(const nt_vec *vectors) {
     return vpmaxq_f32(vpmaxq_f32(vectors[0], vectors[1]), vpmaxq_f32(vectors[2], vectors[3]));
+}
+
+NT_INLINE nt_wide nt_wide_multiply(nt_wide words, uint32_t factor) {
+    return (nt_wide)vmull_n_u32(vmovn_u64((uint64x2_t)words), factor);
+}
+
+NT_INLINE void nt_wide_store_words(uint32_t *words, nt_wide x, nt_wide y, nt_wide z, nt_wide w) {
+    const uint32x2x4_t narrow = {{vmovn_u64((uint64x2_t)x), vmovn_u64((uint64x2_t)y),
+                                  vmovn_u64((uint64x2_t)z), vmovn_u64((uint64x2_t)w)}};
+    vst4_u32(words, narrow);
 }
 
 #endif

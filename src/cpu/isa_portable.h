@@ -10,6 +10,9 @@
 /* Arithmetic operators work on it lane by lane. */
 typedef float nt_vec __attribute__((vector_size(16)));
 typedef int32_t nt_vec_flags __attribute__((vector_size(16)));
+/* The same bits as integers: a lane each, and in half as many lanes. */
+typedef uint32_t nt_bits __attribute__((vector_size(16)));
+typedef uint64_t nt_wide __attribute__((vector_size(16)));
 
 NT_INLINE nt_vec nt_vec_splat(float value) {
     const nt_vec result = {value, value, value, value};
@@ -33,6 +36,14 @@ NT_INLINE void nt_vec_store(void *row, int32_t dtype, int64_t index, nt_vec valu
 
 NT_INLINE nt_vec nt_vec_choose(nt_vec_flags flags, nt_vec if_set, nt_vec otherwise) {
     return (nt_vec)((flags & (nt_vec_flags)if_set) | (~flags & (nt_vec_flags)otherwise));
+}
+
+/* a * b + c, rounded once. */
+NT_INLINE nt_vec nt_vec_fma(nt_vec a, nt_vec b, nt_vec c) {
+    for (int32_t lane = 0; lane < NT_LANES; lane++) {
+        c[lane] = fmaf(a[lane], b[lane], c[lane]);
+    }
+    return c;
 }
 
 /* Unspecified in a lane that holds a NaN. */
@@ -63,6 +74,22 @@ NT_INLINE nt_vec nt_vec_max_across(const nt_vec *vectors) {
         result = nt_vec_max(result, column);
     }
     return result;
+}
+
+/* The full product of each lane's low 32 bits and the factor. */
+NT_INLINE nt_wide nt_wide_multiply(nt_wide words, uint32_t factor) {
+    const nt_wide products = {(words[0] & UINT32_MAX) * factor, (words[1] & UINT32_MAX) * factor};
+    return products;
+}
+
+/* Stores the low 32 bits of the first lane of x, y, z and w, then those of the next lane. */
+NT_INLINE void nt_wide_store_words(uint32_t *words, nt_wide x, nt_wide y, nt_wide z, nt_wide w) {
+    for (int32_t lane = 0; lane < NT_LANES / 2; lane++) {
+        *words++ = (uint32_t)x[lane];
+        *words++ = (uint32_t)y[lane];
+        *words++ = (uint32_t)z[lane];
+        *words++ = (uint32_t)w[lane];
+    }
 }
 
 #endif

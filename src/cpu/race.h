@@ -2,13 +2,14 @@
 #ifndef NT_CPU_RACE_H
 #define NT_CPU_RACE_H
 
+#include "cpu/philox.h"
 #include "cpu/work.h"
 
 /* A longer list costs more to race token by token than the whole row does by its ceilings. */
 #define NT_LONGEST_RACED_LIST 48
 
-/* Ceilings are made for this many groups at once, which is a vector of Philox calls or more. */
-#define NT_CEILING_GROUPS 2
+/* Ceilings are made for this many groups at once, which one nt_philox_many serves. */
+#define NT_CEILING_GROUPS (4 * NT_PHILOX_CALLS / NT_BLOCK)
 
 NT_INLINE nt_key nt_race_list(const nt_work *work, const nt_race *race, int32_t count) {
     nt_entrant best = nt_nobody();
@@ -28,29 +29,22 @@ NT_INLINE nt_key nt_race_list(const nt_work *work, const nt_race *race, int32_t 
 
 /* The ceilings of NT_CEILING_GROUPS groups: -inf for a block whose bound is below `low`, else
  * finite or +inf. No bound counts for more than `high`. */
-NT_INLINE void nt_make_ceilings(nt_race race, const float *restrict bounds, int32_t first_block,
-                                float low, float high, float *restrict ceilings, bool linear) {
-    enum { BLOCKS = NT_CEILING_GROUPS * NT_BLOCK };
-    uint32_t high_words[BLOCKS];
+NT_INLINE void nt_make_ceilings(nt_race race, const float *restrict bounds,
+                                const uint32_t *high_words, float low, float high,
+                                float *restrict ceilings, bool linear) {
     race.linear = linear;
-    for (int64_t quad = 0; quad < BLOCKS / 4; quad++) {
-        const nt_words words =
-            nt_noise_words(race.noise, NT_PART_QUAD, first_block / 4 + (int32_t)quad);
-        high_words[4 * quad] = words.x;
-        high_words[4 * quad + 1] = words.y;
-        high_words[4 * quad + 2] = words.z;
-        high_words[4 * quad + 3] = words.w;
-    }
-    for (int32_t i = 0; i < BLOCKS; i++) {
+    for (int32_t i = 0; i < NT_CEILING_GROUPS * NT_BLOCK; i++) {
         const float ceiling =
             nt_score_ceiling(&race, NT_MIN(bounds[i], high), nt_luck_ceiling(high_words[i]));
         ceilings[i] = bounds[i] >= low ? NT_MAX(ceiling, -FLT_MAX) : -INFINITY;
     }
 }
 
-NT_OUTLINE void nt_fill_ceilings(nt_work *work, const nt_race *race, nt_window window) {
+NT_OUTLINE void nt_fill_ceilings(nt_work *work, const nt_race *race, const nt_round_keys *keys,
+                                 nt_window window) {
     const float low = nt_key_value(window.low);
     const float high = nt_key_value(window.high);
+    const nt_noise noise = race->noise;
     for (int32_t group = 0; group < work->groups; group += NT_CEILING_GROUPS) {
         const float *bounds = (const float *)&work->bounds[group];
         float *ceilings = (float *)&work->spare[group];
@@ -62,36 +56,59 @@ NT_OUTLINE void nt_fill_ceilings(nt_work *work, const nt_race *race, nt_window w
             for (int32_t i = 0; i < NT_CEILING_GROUPS * NT_BLOCK; i++) {
                 ceilings[i] = -INFINITY;
             }
-        } else if (race->linear) {
-            nt_make_ceilings(*race, bounds, group * NT_BLOCK, low, high, ceilings, true);
+            continue;
+        }
+        uint32_t high_words[NT_CEILING_GROUPS * NT_BLOCK];
+        nt_philox_many(nt_noise_counter(noise, NT_PART_QUAD, group * NT_BLOCK / 4), NT_PHILOX_CALLS,
+                       keys, high_words);
+        if (race->linear) {
+            nt_make_ceilings(*race, bounds, high_words, low, high, ceilings, true);
         } else {
-            nt_make_ceilings(*race, bounds, group * NT_BLOCK, low, high, ceilings, false);
+            nt_make_ceilings(*race, bounds, high_words, low, high, ceilings, false);
         }
     }
 }
 
-/* Enters the block's tokens from the highest value down, until the rest have no chance. */
+/* A ceiling for each token of a block, from a floor on its noise: an Exp(1) is at least the uniform
+ * that it is made from. */
+NT_INLINE void nt_make_token_ceilings(nt_race race, const nt_lanes *lanes, nt_block_noise noise,
+                                      const uint32_t *words, nt_lanes *ceilings, bool linear) {
+    race.linear = linear;
+    for (int32_t lane = 0; lane < NT_BLOCK; lane++) {
+        const float uniform = (float)(int32_t)(words[lane] >> 1) * 0x1p-31F;
+        const float least = noise.least + (lane == noise.lane ? 0.0F : uniform);
+        ceilings->values[lane] = nt_score_ceiling(&race, lanes->values[lane], -nt_log_chord(least));
+    }
+}
+
+/* Enters the block's tokens from the highest ceiling down, until the rest have no chance. */
 NT_OUTLINE nt_entrant nt_race_block(const nt_work *work, nt_view view, nt_window window,
-                                    const nt_race *race, int32_t block, nt_entrant best) {
+                                    const nt_race *race, const nt_round_keys *keys, int32_t block,
+                                    nt_entrant best) {
     nt_lanes lanes;
     uint32_t waiting = nt_open_block(work, view, window, block, &lanes);
     if (!waiting) {
         return best;
     }
     const nt_block_noise noise = nt_noise_of_block(race->noise, block);
-    const float luck = -nt_log(noise.least);
-    while (waiting) {
-        nt_lanes_keep(&lanes, waiting);
-        const float value = nt_vec_largest(nt_lanes_fold(&lanes));
-        if (nt_score_ceiling(race, value, luck) < nt_ceiling_to_beat(best.score)) {
-            break;
-        }
-        const uint32_t tied = nt_lanes_at_least(&lanes, value);
-        NT_FOR_EACH_BIT(lane, tied) {
+    uint32_t words[NT_BLOCK];
+    nt_philox_many(nt_noise_counter(race->noise, NT_PART_LANES, block * (NT_BLOCK / 4)),
+                   NT_BLOCK / 4, keys, words);
+    nt_lanes ceilings;
+    if (race->linear) {
+        nt_make_token_ceilings(*race, &lanes, noise, words, &ceilings, true);
+    } else {
+        nt_make_token_ceilings(*race, &lanes, noise, words, &ceilings, false);
+    }
+    while ((waiting &= nt_lanes_at_least(&ceilings, nt_ceiling_to_beat(best.score)))) {
+        nt_lanes_keep(&ceilings, waiting);
+        const uint32_t highest =
+            waiting & nt_lanes_at_least(&ceilings, nt_vec_largest(nt_lanes_fold(&ceilings)));
+        NT_FOR_EACH_BIT(lane, highest) {
             const nt_entrant entrant = nt_enter(race, nt_lane_key(&lanes, block, lane), noise);
             best = nt_beats(entrant, best) ? entrant : best;
         }
-        waiting &= ~tied;
+        waiting &= ~highest;
     }
     return best;
 }
@@ -102,20 +119,22 @@ NT_OUTLINE nt_key nt_run_race(nt_work *work, nt_view view, nt_window window, int
     if (listed > 0 && listed <= NT_LONGEST_RACED_LIST) {
         return nt_race_list(work, &race, listed);
     }
-    nt_fill_ceilings(work, &race, window);
+    nt_round_keys keys;
+    nt_make_round_keys(race.noise.seed, &keys);
+    nt_fill_ceilings(work, &race, &keys, window);
     const int32_t favourite = nt_largest_block(work->spare, work->groups);
     if (favourite < 0) {
         return 0;
     }
-    nt_entrant best = nt_race_block(work, view, window, &race, favourite, nt_nobody());
+    nt_entrant best = nt_race_block(work, view, window, &race, &keys, favourite, nt_nobody());
     const int32_t blocks =
-        nt_pick(work, work->spare, NT_MAX(nt_ceiling_to_beat(best.score), -FLT_MAX));
+        nt_pick(work, work->spare, nt_lowest_key(NT_MAX(nt_ceiling_to_beat(best.score), -FLT_MAX)));
     for (int32_t i = 0; i < blocks; i++) {
         const int32_t block = work->picked[i];
         if (block != favourite &&
             *nt_value_at(work->spare, block) >= nt_ceiling_to_beat(best.score) &&
             nt_block_key(work, block) >= window.low) {
-            best = nt_race_block(work, view, window, &race, block, best);
+            best = nt_race_block(work, view, window, &race, &keys, block, best);
         }
     }
     return best.key;

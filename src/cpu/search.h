@@ -2,7 +2,9 @@
 #ifndef NT_CPU_SEARCH_H
 #define NT_CPU_SEARCH_H
 
-#include "cpu/work.h"
+#include "cpu/batch.h"
+#include "cpu/measure.h"
+#include "cpu/sort.h"
 
 /* The first of the block's tokens in the window, or 0. */
 NT_INLINE nt_key nt_first_in_block(const nt_work *work, nt_view view, nt_window window,
@@ -50,88 +52,90 @@ NT_INLINE void nt_fold_bounds(nt_work *work, int32_t count) {
     }
 }
 
-/* Bisects, bit by bit, for a value that `count` of the folded bounds reach, or a few more. */
-NT_OUTLINE nt_key nt_guess_floor(nt_work *work, nt_view view, int32_t count) {
-    (void)view;
-    if (count > nt_block_count(&work->row) / 2) {
-        return 0;
+NT_INLINE int32_t nt_count_at_least(const nt_lanes *groups, int32_t count, float floor) {
+    const float *values = (const float *)groups;
+    int32_t reaching = 0;
+    for (int32_t i = 0; i < count * NT_BLOCK; i++) {
+        reaching += values[i] >= floor;
     }
-    const int32_t groups = NT_MIN(NT_CEIL_DIV(4 * count, NT_BLOCK), work->groups);
-    nt_fold_bounds(work, groups);
+    return reaching;
+}
+
+/* Bisects, bit by bit, for the order of a value that `count` of the groups' values reach, or a few
+ * more. It is 0 if there is none. */
+NT_INLINE uint32_t nt_bisect(const nt_lanes *values, int32_t groups, int32_t count) {
     uint32_t floor = 0;
     for (uint32_t bit = 1U << 31; bit; bit >>= 1) {
-        const float trial = nt_order_value(floor | bit);
-        const float *folded = (const float *)work->spare;
-        int32_t reaching = 0;
-        for (int32_t i = 0; i < groups * NT_BLOCK; i++) {
-            reaching += folded[i] >= trial;
-        }
+        const int32_t reaching = nt_count_at_least(values, groups, nt_order_value(floor | bit));
         floor |= reaching >= count ? bit : 0;
         if (reaching >= count && reaching <= count + count / 16) {
             break;
         }
     }
-    return nt_order_key(floor, NT_LAST_TOKEN);
+    return floor;
 }
 
-/* Merges two runs that are in order. It has no branch on the keys, which would be mispredicted. */
-NT_INLINE void nt_merge(const nt_key *left, const nt_key *right, const nt_key *end,
-                        nt_key *merged) {
-    const nt_key *const middle = right;
-    while (left < middle && right < end) {
-        const bool take_left = *left > *right;
-        *merged++ = take_left ? *left : *right;
-        left += take_left;
-        right += !take_left;
+/* A floor that `count` blocks reach. */
+NT_INLINE nt_key nt_guess_from_bounds(nt_work *work, int32_t count) {
+    const int32_t groups = NT_MIN(NT_CEIL_DIV(4 * count, NT_BLOCK), work->groups);
+    nt_fold_bounds(work, groups);
+    const uint32_t floor = nt_bisect(work->spare, groups, count);
+    const float value = nt_order_value(floor);
+    if (!(value > -INFINITY) || nt_count_at_least(work->spare, groups, value) <= 2 * count) {
+        return nt_order_key(floor, NT_LAST_TOKEN);
     }
-    for (const nt_key *rest = left < middle ? left : right; rest < (left < middle ? middle : end);
-         rest++) {
-        *merged++ = *rest;
-    }
+    /* Many bounds are equal, so the floor has to fall between tokens of that value. */
+    nt_pick(work, work->bounds, nt_lowest_key(value));
+    return nt_order_key(floor, (work->picked[count - 1] + 1) * NT_BLOCK - 1);
 }
 
-/* Keys are distinct, so each one's place is the number above it: a count that vectorises. */
-NT_INLINE void nt_sort_by_counting(const nt_key *keys, int32_t count, nt_key *sorted) {
-    for (int32_t i = 0; i < count; i++) {
-        int64_t above = 0;
-        for (int32_t j = 0; j < count; j++) {
-            above += (int64_t)keys[j] > (int64_t)keys[i];
-        }
-        sorted[above] = keys[i];
+/* For more tokens than the bounds can speak of: a quantile of one block from each group. */
+NT_INLINE nt_key nt_guess_from_sample(nt_work *work, nt_view view, int32_t count) {
+    const int32_t groups = nt_block_count(&work->row) / NT_BLOCK;
+    for (int32_t group = 0; group < groups; group++) {
+        nt_load_block(work, view, nt_live_window(&work->row), group * NT_BLOCK + NT_BLOCK / 2,
+                      &work->spare[group]);
     }
+    const int32_t expected = count / NT_BLOCK;
+    return nt_order_key(nt_bisect(work->spare, groups, expected + expected / 8 + NT_BLOCK),
+                        NT_LAST_TOKEN);
 }
 
-#define NT_COUNTED_RUN 128
-
-/* Sorts the keys that were gathered in list->before into list->keys. */
-NT_INLINE void nt_sort_list(nt_list *list, int32_t count) {
-    for (int32_t start = 0; start < count; start += NT_COUNTED_RUN) {
-        nt_sort_by_counting(list->before + start, NT_MIN(count - start, NT_COUNTED_RUN),
-                            list->keys + start);
+NT_OUTLINE nt_key nt_guess_floor(nt_work *work, nt_view view, int32_t count) {
+    if (count <= nt_block_count(&work->row) / 2) {
+        return nt_guess_from_bounds(work, count);
     }
-    for (int32_t run = NT_COUNTED_RUN; run < count; run *= 2) {
-        memcpy(list->before, list->keys, (size_t)count * sizeof *list->keys);
-        for (int32_t start = 0; start + run < count; start += 2 * run) {
-            nt_merge(list->before + start, list->before + start + run,
-                     list->before + NT_MIN(start + 2 * run, count), list->keys + start);
-        }
-    }
+    return count <= work->row.vocab / 2 ? nt_guess_from_sample(work, view, count) : 0;
 }
 
 NT_OUTLINE int32_t nt_gather(nt_work *work, nt_view view, nt_window window) {
     const int32_t blocks = nt_pick_blocks(work, window);
     int32_t count = 0;
-    for (int32_t i = 0; i < blocks; i++) {
-        nt_lanes lanes;
-        NT_FOR_EACH_BIT(lane, nt_open_block(work, view, window, work->picked[i], &lanes)) {
-            if (count == NT_LIST_CAPACITY) {
-                return count + 1;
-            }
-            work->list.before[count++] = nt_lane_key(&lanes, work->picked[i], lane);
+    for (int32_t first = 0; first < blocks; first += NT_BATCH_BLOCKS) {
+        nt_batch batch;
+        nt_open_batch(work, view, window, first, blocks, &batch);
+        if (count + batch.tokens > NT_LIST_CAPACITY) {
+            return count + batch.tokens;
+        }
+        nt_list_places(&batch);
+        for (int32_t i = 0; i < batch.tokens; i++) {
+            work->list.before[count++] = nt_batch_key(&batch, i);
         }
     }
-    nt_sort_list(&work->list, count);
+    nt_sort(work->list.before, count, work->list.keys);
     return count;
+}
+
+/* Adds the measure of each of the batch's tokens to the bucket that `buckets` gives it. */
+NT_INLINE void nt_add_measures(nt_batch *batch, const uint32_t *buckets, nt_measure measure,
+                               nt_histogram *histogram) {
+    const int32_t blocks = nt_pack_batch(batch);
+    for (int32_t i = 0; i < blocks; i++) {
+        nt_lanes_measure(&batch->lanes[i], measure, &batch->lanes[i]);
+    }
+    for (int32_t i = 0; i < batch->tokens; i++) {
+        histogram->measures[buckets[i]] += nt_round(*nt_value_at(batch->lanes, i));
+    }
 }
 
 NT_OUTLINE nt_window nt_fill_histogram(nt_work *work, nt_view view, nt_window window,
@@ -141,17 +145,20 @@ NT_OUTLINE nt_window nt_fill_histogram(nt_work *work, nt_view view, nt_window wi
     const int32_t blocks = nt_pick_blocks(work, window);
     nt_window seen = {window.high, window.low};
     memset(histogram, 0, sizeof *histogram);
-    for (int32_t i = 0; i < blocks; i++) {
-        nt_lanes lanes;
-        NT_FOR_EACH_BIT(lane, nt_open_block(work, view, window, work->picked[i], &lanes)) {
-            const nt_key key = nt_lane_key(&lanes, work->picked[i], lane);
-            const nt_key bucket = (window.high - key) >> shift;
-            histogram->counts[bucket]++;
-            if (measure.kind != NT_COUNT) {
-                histogram->measures[bucket] += nt_measure_of(measure, lanes.values[lane]);
-            }
+    for (int32_t first = 0; first < blocks; first += NT_BATCH_BLOCKS) {
+        nt_batch batch;
+        uint32_t buckets[NT_BATCH_BLOCKS * NT_BLOCK];
+        nt_open_batch(work, view, window, first, blocks, &batch);
+        nt_list_places(&batch);
+        for (int32_t i = 0; i < batch.tokens; i++) {
+            const nt_key key = nt_batch_key(&batch, i);
+            buckets[i] = (uint32_t)((window.high - key) >> shift);
+            histogram->counts[buckets[i]]++;
             seen.low = NT_MIN(seen.low, key);
             seen.high = NT_MAX(seen.high, key);
+        }
+        if (measure.kind != NT_COUNT) {
+            nt_add_measures(&batch, buckets, measure, histogram);
         }
     }
     return seen;

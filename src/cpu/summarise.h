@@ -4,34 +4,53 @@
 
 #include "cpu/work.h"
 
+/* How far ahead of its loads the pass fetches the row. */
+#define NT_BYTES_AHEAD 4096
+
 /* The slow way, for a block that is cut short or may hold a NaN or +inf. */
 NT_INLINE void nt_bound_slowly(nt_work *work, nt_view view, int32_t block) {
     *nt_value_at(work->bounds, block) = nt_inspect_block(&work->row, view, block, &work->found);
 }
 
-/* Bounds NT_LANES whole blocks. A maximum can lose a NaN, so a sum of the same values looks for
+NT_INLINE nt_vec nt_lanes_sum(const nt_lanes *lanes) {
+    nt_vec sum = lanes->vectors[0];
+    NT_UNROLL
+    for (int32_t i = 1; i < NT_BLOCK_VECS; i++) {
+        sum += lanes->vectors[i];
+    }
+    return sum;
+}
+
+/* Bounds the NT_LANES whole blocks at `logits`, under the mask `words` if there is one, and without
+ * it too if there are `raw_bounds`. A maximum can lose a NaN, so a sum of the same values looks for
  * them. It is below +inf unless it met one, or +inf, or overflowed, and then the slow way is right
  * too. */
-NT_INLINE bool nt_bound_blocks(const void *logits, const uint32_t *words, int32_t first,
-                               float *bounds, int32_t dtype) {
+NT_INLINE bool nt_bound_blocks(const char *logits, const uint32_t *words, float *bounds,
+                               float *raw_bounds, int32_t dtype) {
     nt_vec maxima[NT_LANES];
+    nt_vec raw_maxima[NT_LANES];
     nt_vec sum = nt_vec_splat(-0.0F); /* which the compiler knows to change nothing */
     NT_UNROLL
     for (int32_t i = 0; i < NT_LANES; i++) {
         nt_lanes lanes;
-        nt_lanes_load(&lanes, logits, (int64_t)(first + i) * NT_BLOCK, dtype);
+        nt_prefetch_block(logits, i + NT_BYTES_AHEAD / NT_BLOCK / nt_element_size(dtype), dtype);
+        nt_lanes_load(&lanes, logits, (int64_t)i * NT_BLOCK, dtype);
+        if (raw_bounds) {
+            sum += nt_lanes_sum(&lanes);
+            raw_maxima[i] = nt_lanes_fold(&lanes);
+        }
         if (words) {
-            nt_lanes_keep(&lanes, words[first + i]);
+            nt_lanes_keep(&lanes, words[i]);
         }
-        nt_vec block_sum = lanes.vectors[0];
-        NT_UNROLL
-        for (int32_t j = 1; j < NT_BLOCK_VECS; j++) {
-            block_sum += lanes.vectors[j];
+        if (!raw_bounds) {
+            sum += nt_lanes_sum(&lanes);
         }
-        sum += block_sum;
         maxima[i] = nt_lanes_fold(&lanes);
     }
-    nt_vec_store(bounds, NEXTOK_F32, first, nt_vec_max_across(maxima));
+    nt_vec_store(bounds, NEXTOK_F32, 0, nt_vec_max_across(maxima));
+    if (raw_bounds) {
+        nt_vec_store(raw_bounds, NEXTOK_F32, 0, nt_vec_max_across(raw_maxima));
+    }
     return nt_vec_at_least(nt_vec_splat(FLT_MAX), sum) == (1U << NT_LANES) - 1;
 }
 
@@ -47,15 +66,18 @@ NT_INLINE bool nt_none_allowed(const uint32_t *words) {
 }
 
 /* Bounds the first `blocks` blocks, which are whole and at least NT_LANES. */
-NT_INLINE void nt_bound_row(nt_work *work, nt_view view, const uint32_t *words, int32_t blocks,
-                            int32_t dtype) {
-    const void *logits = work->row.logits;
+NT_INLINE void nt_bound_row(nt_work *work, nt_view view, const uint32_t *words, bool raw_too,
+                            int32_t blocks, int32_t dtype) {
+    const char *logits = work->row.logits;
+    const ptrdiff_t block_size = (ptrdiff_t)NT_BLOCK * nt_element_size(dtype);
+    float *raw_bounds = (float *)work->raw_bounds;
     float *bounds = (float *)work->bounds;
     for (int32_t next = 0; next < blocks; next += NT_LANES) {
         const int32_t first = NT_MIN(next, blocks - NT_LANES); /* the last round overlaps */
-        if (words && nt_none_allowed(words + first)) {
+        if (words && !raw_too && nt_none_allowed(words + first)) {
             nt_vec_store(bounds, NEXTOK_F32, first, nt_vec_splat(-INFINITY));
-        } else if (!nt_bound_blocks(logits, words, first, bounds, dtype)) {
+        } else if (!nt_bound_blocks(logits + first * block_size, words ? words + first : NULL,
+                                    bounds + first, raw_too ? raw_bounds + first : NULL, dtype)) {
             work->clean = false;
             for (int32_t block = first; block < first + NT_LANES; block++) {
                 nt_bound_slowly(work, view, block);
@@ -92,35 +114,64 @@ NT_INLINE void nt_raise_bounds(nt_work *work, nt_view view) {
     }
 }
 
-NT_OUTLINE void nt_read_row(nt_work *work, nt_view view) {
+/* Each case has a loop of its own. */
+NT_INLINE void nt_bound_whole_blocks(nt_work *work, nt_view view, bool raw_too, int32_t blocks) {
+    const int32_t dtype = work->row.dtype;
+    if (!nt_is_masked(&work->row, view)) {
+        NT_WITH_DTYPE(dtype, nt_bound_row, work, view, NULL, false, blocks);
+        return;
+    }
+    const uint32_t *words = nt_allowed_words(work, view);
+    if (!words) {
+        __builtin_unreachable();
+    }
+    if (raw_too) {
+        NT_WITH_DTYPE(dtype, nt_bound_row, work, view, words, true, blocks);
+    } else {
+        NT_WITH_DTYPE(dtype, nt_bound_row, work, view, words, false, blocks);
+    }
+}
+
+/* The bounds of the pass just made that serve the raw view, if there are any and it is finite. */
+NT_INLINE nt_lanes *nt_finish_raw_summary(nt_work *work, nt_view view, bool raw_too) {
+    const nt_row *row = &work->row;
+    const bool masked = nt_is_masked(row, view);
+    if (!work->clean || (masked && !raw_too)) {
+        return NULL;
+    }
+    /* A ban can hide a NaN or +inf of a short last block from `found`, so look at it raw. */
+    uint32_t found = 0;
+    if (row->vocab % NT_BLOCK) {
+        const int32_t last = row->vocab / NT_BLOCK;
+        *nt_value_at(work->raw_bounds, last) = nt_inspect_block(row, NT_VIEW_RAW, last, &found);
+    }
+    if (found) {
+        return NULL;
+    }
+    return masked ? work->raw_bounds : work->bounds;
+}
+
+NT_OUTLINE void nt_read_row(nt_work *work, nt_view view, bool raw_too) {
     const nt_row *row = &work->row;
     const int32_t whole = row->vocab / NT_BLOCK;
     const int32_t quick = whole >= NT_LANES && !(view & NT_VIEW_INFINITE) ? whole : 0;
     work->found = 0;
     work->clean = quick > 0;
-    if (nt_is_masked(row, view)) {
-        const uint32_t *words = nt_allowed_words(work, view);
-        if (!words) {
-            __builtin_unreachable();
-        }
-        NT_WITH_DTYPE(row->dtype, nt_bound_row, work, view, words, quick);
-    } else {
-        NT_WITH_DTYPE(row->dtype, nt_bound_row, work, view, NULL, quick);
-    }
+    nt_bound_whole_blocks(work, view, raw_too, quick);
     for (int32_t block = quick; block < nt_block_count(row); block++) {
         nt_bound_slowly(work, view, block);
     }
-    /* A ban can hide a NaN or +inf of the last block from `found`, so look at it raw as well. */
-    uint32_t raw_found = 0;
-    nt_inspect_block(row, NT_VIEW_RAW, whole, &raw_found);
-    work->serves_raw = work->clean && !raw_found && !nt_is_masked(row, view);
+    work->raw_summary = nt_finish_raw_summary(work, view, raw_too);
     nt_raise_bounds(work, view);
 }
 
+/* No mass can be summed on the way, since its bits depend on the row's first token. */
 NT_INLINE void nt_summarise(nt_work *work, nt_view view, nt_wish wish) {
-    (void)wish; /* the row stays in cache, so a second pass costs no more than fusing it */
-    if (view != NT_VIEW_RAW || !work->serves_raw) {
-        nt_read_row(work, view);
+    if (view != NT_VIEW_RAW || !work->raw_summary) {
+        nt_read_row(work, view, wish == NT_WISH_RAW);
+    } else if (work->raw_summary != work->bounds) {
+        work->raw_bounds = work->bounds;
+        work->bounds = work->raw_summary;
     }
 }
 

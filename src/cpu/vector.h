@@ -19,6 +19,9 @@
 
 #define NT_BLOCK_VECS (NT_BLOCK / NT_LANES)
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses): `i` is being declared
+#define NT_FOR_EACH_VECTOR(i) NT_UNROLL for (int32_t i = 0; i < NT_BLOCK_VECS; i++)
+
 /* Calls function(arguments..., dtype) with a constant dtype, so that each gets a loop of its own.
  */
 #define NT_WITH_DTYPE(dtype, function, ...)                                                        \
@@ -32,24 +35,27 @@ typedef union nt_lanes {
     float values[NT_BLOCK];
 } nt_lanes;
 
+NT_INLINE void nt_lanes_fill(nt_lanes *lanes, float value) {
+    NT_FOR_EACH_VECTOR(i) {
+        lanes->vectors[i] = nt_vec_splat(value);
+    }
+}
+
 NT_INLINE void nt_lanes_load(nt_lanes *lanes, const void *row, int64_t index, int32_t dtype) {
-    NT_UNROLL
-    for (int64_t i = 0; i < NT_BLOCK_VECS; i++) {
-        lanes->vectors[i] = nt_vec_load(row, dtype, index + i * NT_LANES);
+    NT_FOR_EACH_VECTOR(i) {
+        lanes->vectors[i] = nt_vec_load(row, dtype, index + (int64_t)i * NT_LANES);
     }
 }
 
 NT_INLINE void nt_lanes_store(const nt_lanes *lanes, void *row, int64_t index, int32_t dtype) {
-    NT_UNROLL
-    for (int64_t i = 0; i < NT_BLOCK_VECS; i++) {
-        nt_vec_store(row, dtype, index + i * NT_LANES, lanes->vectors[i]);
+    NT_FOR_EACH_VECTOR(i) {
+        nt_vec_store(row, dtype, index + (int64_t)i * NT_LANES, lanes->vectors[i]);
     }
 }
 
 /* Sets the lanes whose bit is clear to -inf. */
 NT_INLINE void nt_lanes_keep(nt_lanes *lanes, uint32_t word) {
-    NT_UNROLL
-    for (int32_t i = 0; i < NT_BLOCK_VECS; i++) {
+    NT_FOR_EACH_VECTOR(i) {
         lanes->vectors[i] =
             nt_vec_select(word, i * NT_LANES, lanes->vectors[i], nt_vec_splat(-INFINITY));
     }
@@ -57,8 +63,7 @@ NT_INLINE void nt_lanes_keep(nt_lanes *lanes, uint32_t word) {
 
 NT_INLINE uint32_t nt_lanes_at_least(const nt_lanes *lanes, float floor) {
     uint32_t word = 0;
-    NT_UNROLL
-    for (int32_t i = 0; i < NT_BLOCK_VECS; i++) {
+    NT_FOR_EACH_VECTOR(i) {
         word |= nt_vec_at_least(lanes->vectors[i], nt_vec_splat(floor)) << (i * NT_LANES);
     }
     return word;

@@ -12,12 +12,13 @@ struct nt_work {
     nt_row row;
     /* A value a block, in groups of 32 blocks. Bounds past the last block are -inf. */
     nt_lanes *bounds;
+    nt_lanes *raw_bounds; /* of the raw view, where a mask makes them differ */
     nt_lanes *spare;
     int32_t *picked; /* room for every block */
     int32_t groups;
     uint32_t found;
-    bool clean;      /* no value that the summary saw needed nt_plain_value */
-    bool serves_raw; /* the summary is also one of the raw view */
+    bool clean;            /* no value that the summary saw needed nt_plain_value */
+    nt_lanes *raw_summary; /* whichever bounds serve the raw view, or NULL */
     nt_list list;
     nt_histogram histogram;
 };
@@ -47,35 +48,14 @@ NT_INLINE int32_t nt_largest_block(const nt_lanes *groups, int32_t count) {
     return -1;
 }
 
-/* Lists in work->picked the blocks whose value is at least `floor`, and starts to fetch them. */
-NT_INLINE int32_t nt_pick(nt_work *work, const nt_lanes *groups, float floor) {
-    const char *logits = work->row.logits;
-    const ptrdiff_t block_size = (ptrdiff_t)NT_BLOCK * nt_element_size(work->row.dtype);
-    int32_t count = 0;
-    for (int32_t group = 0; group < work->groups; group++) {
-        NT_FOR_EACH_BIT(lane, nt_lanes_at_least(&groups[group], floor)) {
-            work->picked[count++] = group * NT_BLOCK + (int32_t)lane;
-        }
-    }
-    for (int32_t i = 0; i < NT_MIN(count, 128); i++) {
-        __builtin_prefetch(logits + work->picked[i] * block_size);
-        __builtin_prefetch(logits + work->picked[i] * block_size + block_size / 2);
-    }
-    return count;
-}
+#define NT_CACHE_LINE 64
 
-/* Lists the blocks that can reach the window. Ties at its end leave out those after its token. */
-NT_OUTLINE int32_t nt_pick_blocks(nt_work *work, nt_window window) {
-    const int32_t count = nt_pick(work, work->bounds, nt_key_value(window.low));
-    if (nt_key_token(window.low) == NT_LAST_TOKEN) {
-        return count;
+/* The block may lie past the row's end, where no pointer may point; a prefetch never faults. */
+NT_INLINE void nt_prefetch_block(const void *logits, int32_t block, int32_t dtype) {
+    const uintptr_t size = (uintptr_t)NT_BLOCK * (uintptr_t)nt_element_size(dtype);
+    for (uintptr_t offset = 0; offset < size; offset += NT_CACHE_LINE) {
+        __builtin_prefetch((const void *)((uintptr_t)logits + (uintptr_t)block * size + offset));
     }
-    int32_t kept = 0;
-    for (int32_t i = 0; i < count; i++) {
-        work->picked[kept] = work->picked[i];
-        kept += nt_block_key(work, work->picked[i]) >= window.low;
-    }
-    return kept;
 }
 
 /* Which lanes of a block's values have a key of at least `key`. */
@@ -88,6 +68,43 @@ NT_INLINE uint32_t nt_lanes_reaching(const nt_lanes *lanes, int32_t block, nt_ke
     return last_tied < 0
                ? above
                : above | (nt_lanes_at_least(lanes, nt_key_value(key)) & ((2U << last_tied) - 1));
+}
+
+/* Appends `base + i` to the list for each bit i, and returns the list's new end. */
+NT_INLINE int32_t *nt_list_bits(uint32_t word, int32_t base, int32_t *list) {
+    if (word == UINT32_MAX) {
+        for (int32_t i = 0; i < NT_BLOCK; i++) {
+            list[i] = base + i;
+        }
+        return list + NT_BLOCK;
+    }
+    NT_FOR_EACH_BIT(bit, word) {
+        *list++ = base + (int32_t)bit;
+    }
+    return list;
+}
+
+/* Lists in work->picked the blocks whose value and first token make a key of at least `low`, and
+ * starts to fetch them. */
+NT_OUTLINE int32_t nt_pick(nt_work *work, const nt_lanes *groups, nt_key low) {
+    const nt_key by_block =
+        nt_order_key((uint32_t)(low >> NT_TOKEN_BITS), nt_key_token(low) / NT_BLOCK);
+    const int32_t group_count = work->groups;
+    int32_t *end = work->picked;
+    for (int32_t group = 0; group < group_count; group++) {
+        end =
+            nt_list_bits(nt_lanes_reaching(&groups[group], group, by_block), group * NT_BLOCK, end);
+    }
+    const int32_t count = (int32_t)(end - work->picked);
+    for (int32_t i = 0; i < NT_MIN(count, 128); i++) {
+        nt_prefetch_block(work->row.logits, work->picked[i], work->row.dtype);
+    }
+    return count;
+}
+
+/* Lists the blocks that can reach the window. */
+NT_INLINE int32_t nt_pick_blocks(nt_work *work, nt_window window) {
+    return nt_pick(work, work->bounds, window.low);
 }
 
 NT_OUTLINE void nt_load_slowly(const nt_row *row, nt_view view, int32_t block, nt_lanes *lanes) {
