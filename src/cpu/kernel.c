@@ -5,6 +5,7 @@
 #include "cpu/reduce.h"
 #include "cpu/search.h"
 #include "cpu/summarise.h"
+#include "cpu/write.h"
 #include "step/step.h"
 
 NT_INLINE void nt_expect_logits(const nt_job *job, nt_at source) {

@@ -1,4 +1,4 @@
-/* The primitives that visit every token of a window: sums, and writing it out. */
+/* Sums over a window. */
 #ifndef NT_CPU_REDUCE_H
 #define NT_CPU_REDUCE_H
 
@@ -88,56 +88,6 @@ NT_INLINE bool nt_raw_softmax(nt_work *work, nt_softmax *softmax) {
     (void)work;
     (void)softmax;
     return false;
-}
-
-/* Each case has constants in place of the rendering's choices, so that its loop vectorises. */
-NT_INLINE void nt_render_lanes(nt_lanes *lanes, nt_rendering rendering, bool probabilities,
-                               nt_measure_kind kind) {
-    rendering.probabilities = probabilities;
-    rendering.softmax.mass.kind = kind;
-    for (int32_t lane = 0; lane < NT_BLOCK; lane++) {
-        lanes->values[lane] = nt_rendered(rendering, lanes->values[lane]);
-    }
-}
-
-NT_INLINE void nt_render_block(const nt_work *work, nt_view view, nt_window window, int32_t block,
-                               nt_rendering rendering, nt_lanes *lanes) {
-    if (nt_block_key(work, block) < window.low) {
-        nt_lanes_fill(lanes, nt_rendered(rendering, -INFINITY));
-        return;
-    }
-    nt_lanes_keep(lanes, nt_open_block(work, view, window, block, lanes));
-    if (!rendering.probabilities) {
-        nt_render_lanes(lanes, rendering, false, NT_COUNT);
-    } else if (rendering.softmax.mass.kind == NT_MASS) {
-        nt_render_lanes(lanes, rendering, true, NT_MASS);
-    } else {
-        nt_render_lanes(lanes, rendering, true, NT_LINEAR_MASS);
-    }
-}
-
-NT_OUTLINE void nt_write_values(nt_work *work, nt_view view, nt_window window,
-                                nt_rendering rendering, void *values, int32_t dtype) {
-    const int32_t vocab = work->row.vocab;
-    for (int32_t first = 0; first < vocab; first += NT_BLOCK) {
-        nt_lanes lanes;
-        nt_render_block(work, view, window, first / NT_BLOCK, rendering, &lanes);
-        if (first + NT_BLOCK <= vocab) {
-            NT_WITH_DTYPE(dtype, nt_lanes_store, &lanes, values, first);
-            continue;
-        }
-        for (int32_t token = first; token < vocab; token++) {
-            nt_store_element(values, dtype, token, lanes.values[token - first]);
-        }
-    }
-}
-
-NT_OUTLINE void nt_write_mask(nt_work *work, nt_view view, nt_window window, uint32_t *mask) {
-    for (int32_t block = 0; block < nt_block_count(&work->row); block++) {
-        nt_lanes lanes;
-        const bool reaches = nt_block_key(work, block) >= window.low;
-        mask[block] = reaches ? nt_open_block(work, view, window, block, &lanes) : 0;
-    }
 }
 
 #endif
