@@ -26,7 +26,7 @@ static PyObject *py_apply_repetition_penalties(PyObject *Py_UNUSED(module), PyOb
         read_array(&call, given.logits, "logits", AS_OUTPUT, &logits) &&
         read_array(&call, given.prompt_mask, "prompt_mask", AS_VALUES, &prompt_mask) &&
         read_array(&call, given.output_mask, "output_mask", AS_VALUES, &output_mask) &&
-        read_array(&call, given.penalties, "repetition_penalties", AS_VALUES, &penalties) &&
+        read_array(&call, given.penalties, "repetition_penalties", AS_LOGITS, &penalties) &&
         read_config(&call, given.backend, given.threads, &config) && call_enter(&call)) {
         call_leave(&call, nextok_apply_repetition_penalties(&config, logits, prompt_mask,
                                                             output_mask, penalties, call.stream));
@@ -43,9 +43,9 @@ static bool read_pool(call_scope *call, PyObject *tuple, nextok_penalty_pool *po
                             &given.presence, &given.repetition) &&
            read_array(call, given.counts, "counts", AS_VALUES, &pool->counts) &&
            read_array(call, given.logit_bias, "logit_bias", AS_LOGITS, &pool->logit_bias) &&
-           read_array(call, given.frequency, "freq_pen_pool", AS_VALUES, &pool->frequency) &&
-           read_array(call, given.presence, "pres_pen_pool", AS_VALUES, &pool->presence) &&
-           read_array(call, given.repetition, "rep_pen_pool", AS_VALUES, &pool->repetition);
+           read_array(call, given.frequency, "freq_pen_pool", AS_LOGITS, &pool->frequency) &&
+           read_array(call, given.presence, "pres_pen_pool", AS_LOGITS, &pool->presence) &&
+           read_array(call, given.repetition, "rep_pen_pool", AS_LOGITS, &pool->repetition);
 }
 
 static PyObject *py_apply_penalties_logit_bias(PyObject *Py_UNUSED(module), PyObject *args) {

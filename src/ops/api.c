@@ -3,6 +3,8 @@
 #include "api/bind.h"
 #include "ops/ops.h"
 
+#define PENALTY_TYPES (NT_LOGIT_TYPES | NT_TYPE(NEXTOK_F64))
+
 typedef struct op_call {
     nt_venue venue;
     nt_binder binder;
@@ -93,7 +95,7 @@ nextok_error nextok_apply_repetition_penalties(const nextok_config *config, next
     NT_TRY(begin(&call, config, stream, "logits", &logits, NT_LOGIT_TYPES, &job.logits));
     NT_TRY(bind_seen(&call, "prompt_mask", &prompt_mask, &logits, &job.prompt_mask));
     NT_TRY(bind_seen(&call, "output_mask", &output_mask, &logits, &job.output_mask));
-    NT_TRY(nt_bind(&call.binder, "repetition_penalties", &penalties, NT_REAL_TYPES, NT_VALUE_A_ROW,
+    NT_TRY(nt_bind(&call.binder, "repetition_penalties", &penalties, PENALTY_TYPES, NT_VALUE_A_ROW,
                    nt_one_axis(job.rows), &job.penalties));
     if (job.rows == 0 || job.logits.width == 0) {
         return NEXTOK_OK;
@@ -121,7 +123,7 @@ static nextok_error bind_pool(op_call *call, const nextok_penalty_pool *given, n
                      [NT_POOL_PRESENCE] = {"pres_pen_pool", &pool.presence}};
     for (int32_t i = 0; i < NT_POOL_PENALTIES; i++) {
         const nextok_array *values = penalties[i].values;
-        NT_TRY(bind_list(call, penalties[i].name, values, NT_REAL_TYPES, &job->penalties[i]));
+        NT_TRY(bind_list(call, penalties[i].name, values, PENALTY_TYPES, &job->penalties[i]));
         if (values->ndim > 0) { /* a single value serves every entry */
             job->entries = NT_MIN(job->entries, length_of(values));
         }
@@ -162,8 +164,8 @@ nextok_error nextok_accumulate_counts(nextok_array counts, nextok_array indices,
     NT_TRY(bind_list(&call, "tokens", &tokens, NT_INTEGER_TYPES, &job.tokens));
     NT_TRY(nt_bind(&call.binder, "pool_idx", &indices, NT_INTEGER_TYPES, NT_VALUE_A_ROW, axes,
                    &job.indices));
-    NT_TRY(nt_bind(&call.binder, "weights", &weights, NT_INTEGER_TYPES | NT_TYPE(NEXTOK_BOOL),
-                   NT_VALUE_A_ROW, axes, &job.weights));
+    NT_TRY(nt_bind(&call.binder, "weights", &weights, NT_INTEGER_TYPES, NT_VALUE_A_ROW, axes,
+                   &job.weights));
     /* Whether an index matters depends on its token and its weight. */
     const bool on_host =
         indices.device == NEXTOK_CPU && tokens.device == NEXTOK_CPU && weights.device == NEXTOK_CPU;

@@ -13,7 +13,7 @@
 typedef nt_tiling<256, 1, 4, false> unaligned_tiling;
 typedef nt_tiling<256, 4, 1, true> short_tiling;
 typedef nt_tiling<128, 16, 1, false> repetition_tiling;
-typedef nt_tiling<128, 8, 2, false> pool_tiling;
+typedef nt_tiling<128, 8, 1, false> pool_tiling;
 typedef nt_tiling<256, 8, 2, false> mask_tiling;
 
 static nextok_error launch(const void *kernel, dim3 grid, int32_t threads, const void *job,

@@ -3,16 +3,18 @@
 #ifndef NT_OPS_KERNELS_CUH
 #define NT_OPS_KERNELS_CUH
 
+#include "ops/fetch.cuh"
 #include "ops/jobs.h"
 #include "ops/span.cuh"
 
 /* Eager threads load their logits along with the tables. That saves a trip to memory, where the
  * others save the bytes of the spans that do not change. Neither stores those. */
-template <int Threads, int Length, int Spans, bool Eager> struct nt_tiling {
+template <int Threads, int Length, int Spans, bool Eager, bool Skips = !Eager> struct nt_tiling {
     static constexpr int threads = Threads;
     static constexpr int length = Length; /* tokens in a span */
     static constexpr int spans = Spans;   /* for each thread */
     static constexpr bool eager = Eager;
+    static constexpr bool skips = Skips;
     static constexpr int step = Threads * Length; /* from one of a thread's spans to the next */
     static constexpr int tokens = step * Spans;
 };
@@ -22,10 +24,18 @@ template <int Threads, int Length, int Spans, bool Eager> struct nt_tiling {
     NT_UNROLL                                                                                      \
     for (int32_t span = 0, token = (first); span < Tiling::spans; span++, token += Tiling::step)
 
+/* Removes a bit from a set that is not empty, and gives its index. A thread loops over the tokens
+ * that it edits, so that a warp takes as many turns as its busiest thread: mostly one or two. */
+NT_INLINE uint32_t nt_take_bit(uint32_t *bits) {
+    const uint32_t index = 31 - (uint32_t)__clz((int)*bits);
+    *bits ^= 1U << index;
+    return index;
+}
+
 template <typename Tiling, int Dtype, int>
-NT_INLINE void nt_edit_spans(const nt_repetition_job *job, int32_t row, int32_t first) {
-    float penalty = Tiling::eager ? 0.0F : nt_real(&job->penalties, nt_row_at(row, 0));
-    if (penalty == 1.0F) {
+NT_INLINE void nt_edit_spans(const nt_repetition_job *job, uint32_t row, int32_t first) {
+    nt_fetched fetched = Tiling::skips ? nt_fetch_real(&job->penalties, row) : nt_fetched{};
+    if (Tiling::skips && nt_fetched_real(&job->penalties, fetched) == 1.0F) {
         return;
     }
     char *logits = nt_row_of(&job->logits, row);
@@ -34,100 +44,104 @@ NT_INLINE void nt_edit_spans(const nt_repetition_job *job, int32_t row, int32_t 
     nt_span<1, Tiling::length> output[Tiling::spans] = {};
     NT_FOR_EACH_SPAN(span, token, first) {
         if (token + Tiling::length <= job->logits.width) {
-            nt_load_span(&prompt[span], nt_row_of(&job->prompt_mask, row), token, NT_TABLE);
-            nt_load_span(&output[span], nt_row_of(&job->output_mask, row), token, NT_TABLE);
+            nt_load_span(&prompt[span], nt_row_of(&job->prompt_mask, row), token);
+            nt_load_span(&output[span], nt_row_of(&job->output_mask, row), token);
             if (Tiling::eager) {
-                nt_load_span(&values[span], logits, token, NT_LOGITS);
+                nt_load_span(&values[span], logits, token);
             }
         }
     }
-    penalty = Tiling::eager ? nt_real(&job->penalties, nt_row_at(row, 0)) : penalty;
-    bool changes[Tiling::spans];
+    fetched = Tiling::skips ? fetched : nt_fetch_real(&job->penalties, row);
+    const float penalty = nt_fetched_real(&job->penalties, fetched);
     NT_FOR_EACH_SPAN(span, token, first) {
-        changes[span] = nt_span_or(&prompt[span]) | nt_span_or(&output[span]);
-        if (!Tiling::eager && changes[span]) {
-            nt_load_span(&values[span], logits, token, NT_LOGITS);
+        if (!Tiling::eager && (nt_span_or(&prompt[span]) | nt_span_or(&output[span]))) {
+            nt_load_span(&values[span], logits, token);
         }
     }
     NT_FOR_EACH_SPAN(span, token, first) {
-        if (!changes[span]) {
-            continue;
-        }
+        uint32_t edits = 0;
         NT_UNROLL
-        for (int32_t i = 0; i < Tiling::length; i++) {
-            if (nt_span_bits(&prompt[span], i) | nt_span_bits(&output[span], i)) {
-                const float value = nt_span_real<Dtype>(&values[span], i);
-                nt_set_span_real<Dtype>(&values[span], i, nt_repetition_penalised(value, penalty));
-            }
+        for (uint32_t i = 0; i < Tiling::length; i++) {
+            edits |= nt_span_bits(&prompt[span], i) | nt_span_bits(&output[span], i) ? 1U << i : 0;
         }
-        nt_store_span(&values[span], logits, token);
+        for (uint32_t rest = edits; rest;) {
+            const uint32_t i = nt_take_bit(&rest);
+            const float value = nt_span_real<Dtype>(&values[span], i);
+            nt_set_span_real<Dtype>(&values[span], i, nt_repetition_penalised(value, penalty));
+        }
+        if (edits) {
+            nt_store_span(&values[span], logits, token);
+        }
     }
 }
 
-/* For a whole warp. A lane for each penalty makes the three loads one. */
-NT_INLINE nt_penalties nt_load_penalties(const nt_pool_job *job, int64_t entry) {
-    const uint32_t kind = NT_MIN(threadIdx.x % 32, NT_POOL_PENALTIES - 1);
-    const float penalty = nt_real(&job->penalties[kind], nt_row_at(entry, 0));
-    return {__shfl_sync(~0U, penalty, NT_POOL_REPETITION),
-            __shfl_sync(~0U, penalty, NT_POOL_FREQUENCY),
-            __shfl_sync(~0U, penalty, NT_POOL_PRESENCE)};
+NT_INLINE nt_penalties nt_load_penalties(const nt_pool_job *job, uint32_t entry) {
+    const nt_column *pools = job->penalties;
+    const nt_fetched repetition = nt_fetch_real(&pools[NT_POOL_REPETITION], entry);
+    const nt_fetched frequency = nt_fetch_real(&pools[NT_POOL_FREQUENCY], entry);
+    const nt_fetched presence = nt_fetch_real(&pools[NT_POOL_PRESENCE], entry);
+    return {nt_fetched_real(&pools[NT_POOL_REPETITION], repetition),
+            nt_fetched_real(&pools[NT_POOL_FREQUENCY], frequency),
+            nt_fetched_real(&pools[NT_POOL_PRESENCE], presence)};
 }
 
 template <typename Tiling, int Dtype, int BiasDtype>
-NT_INLINE void nt_edit_spans(const nt_pool_job *job, int32_t row, int32_t first) {
-    const int32_t request = job->rows_per_request == 1 ? row : row / job->rows_per_request;
-    const int64_t entry = nt_integer(&job->indices, nt_row_at(request, 0));
-    if (!nt_is_index(entry, job->entries)) {
+NT_INLINE void nt_edit_spans(const nt_pool_job *job, uint32_t row, int32_t first) {
+    const uint32_t each = (uint32_t)job->rows_per_request;
+    const uint64_t index = nt_fetch_unsigned(&job->indices, each == 1 ? row : row / each);
+    if (index >= (uint32_t)job->entries) {
         return;
     }
-    nt_penalties penalties = Tiling::eager ? nt_penalties{} : nt_load_penalties(job, entry);
+    const uint32_t entry = (uint32_t)index;
+    nt_penalties penalties = Tiling::skips ? nt_load_penalties(job, entry) : nt_penalties{};
+    const bool reads_counts = !Tiling::skips || nt_penalises(penalties);
     char *logits = nt_row_of(&job->logits, row);
     nt_reals<Dtype, Tiling::length> values[Tiling::spans];
     nt_reals<BiasDtype, Tiling::length> biases[Tiling::spans] = {};
     nt_span<4, Tiling::length> counts[Tiling::spans] = {};
     NT_FOR_EACH_SPAN(span, token, first) {
         if (token + Tiling::length <= job->logits.width) {
-            nt_load_span(&biases[span], nt_row_of(&job->bias, entry), token, NT_TABLE);
-            if (Tiling::eager || nt_penalises(penalties)) {
-                nt_load_span(&counts[span], nt_row_of(&job->counts, entry), token, NT_TABLE);
+            nt_load_span(&biases[span], nt_row_of(&job->bias, entry), token);
+            if (reads_counts) {
+                nt_load_span(&counts[span], nt_row_of(&job->counts, entry), token);
             }
             if (Tiling::eager) {
-                nt_load_span(&values[span], logits, token, NT_LOGITS);
+                nt_load_span(&values[span], logits, token);
             }
         }
     }
-    penalties = Tiling::eager ? nt_load_penalties(job, entry) : penalties;
-    bool changes[Tiling::spans];
+    penalties = Tiling::skips ? penalties : nt_load_penalties(job, entry);
     NT_FOR_EACH_SPAN(span, token, first) {
-        if (Tiling::eager && !nt_penalises(penalties)) {
+        if (!Tiling::skips && !nt_penalises(penalties)) {
             counts[span] = {};
         }
-        changes[span] = nt_span_or(&counts[span]) | nt_span_or(&biases[span]);
-        if (!Tiling::eager && changes[span]) {
-            nt_load_span(&values[span], logits, token, NT_LOGITS);
+        if (!Tiling::eager && (nt_span_or(&counts[span]) | nt_span_or(&biases[span]))) {
+            nt_load_span(&values[span], logits, token);
         }
     }
     NT_FOR_EACH_SPAN(span, token, first) {
-        if (!changes[span]) {
-            continue;
-        }
+        uint32_t edits = 0;
         NT_UNROLL
-        for (int32_t i = 0; i < Tiling::length; i++) {
-            const int32_t count = (int32_t)counts[span].words[i];
+        for (uint32_t i = 0; i < Tiling::length; i++) {
             const float bias = nt_span_real<BiasDtype>(&biases[span], i);
-            if (nt_pool_edits(count, bias)) {
-                const float value = nt_span_real<Dtype>(&values[span], i);
-                nt_set_span_real<Dtype>(&values[span], i,
-                                        nt_pool_edited(penalties, count, bias, value));
-            }
+            edits |= nt_pool_edits((int32_t)counts[span].words[i], bias) ? 1U << i : 0;
         }
-        nt_store_span(&values[span], logits, token);
+        for (uint32_t rest = edits; rest;) {
+            const uint32_t i = nt_take_bit(&rest);
+            const float edited = nt_pool_edited(penalties, (int32_t)nt_span_bits(&counts[span], i),
+                                                nt_span_real<BiasDtype>(&biases[span], i),
+                                                nt_span_real<Dtype>(&values[span], i));
+            nt_set_span_real<Dtype>(&values[span], i, edited);
+        }
+        if (edits) {
+            nt_store_span(&values[span], logits, token);
+        }
     }
 }
 
 /* A span that loses all its tokens is written without being read. */
 template <typename Tiling, int Dtype, int>
-NT_INLINE void nt_edit_spans(const nt_mask_job *job, int32_t row, int32_t first) {
+NT_INLINE void nt_edit_spans(const nt_mask_job *job, uint32_t row, int32_t first) {
     const uint32_t all = ~0U >> (NT_BLOCK - Tiling::length);
     const int64_t entry = nt_masked_row(job, row);
     if (!nt_is_index(entry, job->entries)) {
@@ -142,19 +156,19 @@ NT_INLINE void nt_edit_spans(const nt_mask_job *job, int32_t row, int32_t first)
         const int32_t block = (int32_t)((uint32_t)token / NT_BLOCK);
         words[span] = !inside ? ~0U : block < job->mask.width ? mask[block] : 0;
         if (Tiling::eager && Tiling::length > 1 && inside) {
-            nt_load_span(&values[span], logits, token, NT_LOGITS);
+            nt_load_span(&values[span], logits, token);
         }
     }
     uint32_t bans[Tiling::spans];
     NT_FOR_EACH_SPAN(span, token, first) {
         bans[span] = (~words[span] >> ((uint32_t)token % NT_BLOCK)) & all;
         if (!Tiling::eager && bans[span] != 0 && bans[span] != all) {
-            nt_load_span(&values[span], logits, token, NT_LOGITS);
+            nt_load_span(&values[span], logits, token);
         }
     }
     NT_FOR_EACH_SPAN(span, token, first) {
         NT_UNROLL
-        for (int32_t i = 0; i < Tiling::length; i++) {
+        for (uint32_t i = 0; i < Tiling::length; i++) {
             if (bans[span] & (1U << i)) {
                 nt_set_span_real<Dtype>(&values[span], i, -INFINITY);
             }
@@ -168,6 +182,7 @@ NT_INLINE void nt_edit_spans(const nt_mask_job *job, int32_t row, int32_t first)
 /* A kernel may be set up while the one before it ends, so this comes before its first read. */
 NT_INLINE void nt_await_earlier_kernels(void) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+    cudaTriggerProgrammaticLaunchCompletion();
     cudaGridDependencySynchronize();
 #endif
 }
@@ -181,20 +196,22 @@ __global__ void __launch_bounds__(Tiling::threads) nt_edit_tile(const __grid_con
         return;
     }
     const uint32_t first = blockIdx.x * Tiling::tokens + threadIdx.x * Tiling::length;
-    nt_edit_spans<Tiling, Dtype, BiasDtype>(&job, (int32_t)row, (int32_t)first);
+    nt_edit_spans<Tiling, Dtype, BiasDtype>(&job, row, (int32_t)first);
     /* The first tile also takes the tokens after the row's last whole span. */
     const uint32_t rest = (uint32_t)job.logits.width % Tiling::length;
     if (rest > 0 && blockIdx.x == 0) {
         nt_edit_spans<nt_tiling<Tiling::threads, 1, 1, true>, Dtype, BiasDtype>(
-            &job, (int32_t)row, job.logits.width - (int32_t)rest + (int32_t)threadIdx.x);
+            &job, row, job.logits.width - (int32_t)rest + (int32_t)threadIdx.x);
     }
 }
 
 static __global__ void nt_add_counts(const __grid_constant__ nt_count_job job) {
-    const int64_t element = (int64_t)blockIdx.x * blockDim.x + threadIdx.x;
+    const uint32_t element = blockIdx.x * blockDim.x + threadIdx.x;
     nt_await_earlier_kernels();
-    if (element < job.length) {
-        const nt_increment increment = nt_increment_at(&job, element);
+    if (element < (uint32_t)job.length) {
+        const nt_increment increment = {(int64_t)nt_fetch_unsigned(&job.indices, element),
+                                        (int64_t)nt_fetch_unsigned(&job.tokens, element),
+                                        (uint32_t)nt_fetch_unsigned(&job.weights, element)};
         if (uint32_t *counter = nt_counter(&job, increment)) {
             atomicAdd(counter, increment.weight);
         }
