@@ -1,0 +1,16 @@
+"""The examples in the README and the docs run, and their assertions hold."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+PAGES = ["README.md", "docs/python.md", "docs/speculation.md", "docs/step.md"]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_examples(page):
+    text = (Path(__file__).parents[2] / page).read_text(encoding="utf-8")
+    examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    assert examples
+    exec(compile("\n".join(examples), page, "exec"), {})
