@@ -137,6 +137,14 @@ def test_token_bitmask(backend, layout, dtype, spare_words):
     logits.assert_holds(np.where(allowed, values, -np.inf), dtype)
 
 
+@pytest.mark.parametrize("dtype", [*DTYPES, "float64"])
+def test_penalties_of_any_real_type_and_stride(backend, dtype):
+    logits, seen = backend.put([[6.0], [6.0]]), backend.put([[True], [True]])
+    penalties = backend.put([2.0, 9, 3, 9], dtype)[::2]
+    ops.apply_repetition_penalties(logits, seen, seen, penalties, backend=backend.name)
+    assert listed(logits) == [[3], [2]]
+
+
 def test_one_row_may_have_one_axis(backend):
     logits = backend.put([4.0, -4, 4, 4])
     seen = backend.put([True, True, False, False])
@@ -238,6 +246,7 @@ REFUSALS = {
         ("output_mask", np.ones((2, 39), bool), ValueError, r"output_mask has shape \[2, 39\]"),
         ("output_mask", None, ValueError, "output_mask is absent"),
         ("repetition_penalties", [2, 2, 2], ValueError, r"repetition_penalties has shape \[3\]"),
+        ("repetition_penalties", np.int32([2, 2]), TypeError, "penalties has dtype int32"),
         ("backend", "abacus", ValueError, 'backend is "abacus"'),
     ],
     "apply_penalties_logit_bias_inplace": [

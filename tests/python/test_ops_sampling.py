@@ -89,12 +89,13 @@ def test_outputs_that_cannot_be_drawn_are_invalid(device):
 
 def test_the_noise_is_that_of_the_sampler(device):
     logits = device.put(np.zeros((8, 500), np.float32))
-    numbered = listed(nextok.sample(logits, seed=5, positions=list(range(40, 48))).tokens)
+    seeds = np.uint64(5) + np.arange(8, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    numbered = listed(nextok.sample(logits, seed=seeds, positions=40).tokens)
     assert listed(ops.sampling_from_logits(logits, seed=5, offset=40)) == numbered
     arrays = {"seed": device.put([5]), "offset": device.put([40])}
     assert listed(ops.sampling_from_logits(logits, **arrays)) == numbered
-    offsets = device.put(np.arange(47, 39, -1))
-    tokens = ops.sampling_from_logits(logits, seed=5, offset=offsets, batch_invariant=True)
+    backwards = device.put(seeds.view(np.int64)[::-1])
+    tokens = ops.sampling_from_logits(logits, seed=backwards, offset=40, batch_invariant=True)
     assert listed(tokens) == numbered[::-1]
 
 

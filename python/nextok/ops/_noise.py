@@ -21,7 +21,7 @@ class Noise(NamedTuple):
     batch_invariant: bool
 
     def keys(self, like: Array, rows: int) -> tuple[Array, Array, bool]:
-        """The seed, the positions, and whether each row adds its number to its position."""
+        """The seed, the positions, and whether each row mixes its number into the seed."""
         if self.seed is None and self.offset is None:
             return _fresh_seed(self.generator, like), 0, True
         if self.seed is None or self.offset is None:

@@ -5,8 +5,8 @@ The arguments that they share:
     top_k, top_p, min_p: One value, or one for each of those rows. A `top_k` <= 0 is off.
     indices: [outputs] Which row each output is drawn from.
     generator: PyTorch's or NumPy's; by default, PyTorch's own for a tensor.
-    seed, offset: Used instead of the generator; one value, or one an output. Output i has the
-        noise of position `offset + i`, or of `offset` with `batch_invariant`.
+    seed, offset: Used instead of the generator; one value, or one an output. `offset` is the
+        position. Each output mixes its number into the seed, unless `batch_invariant`.
     check_nan: Raise if a row holds a NaN, which waits for the device. Otherwise it is never drawn.
     return_valid: Also tell which outputs could be drawn. The others are token 0.
     out: Where the tokens go.
