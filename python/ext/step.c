@@ -27,7 +27,8 @@ static bool read_batch(call_scope *call, PyObject *tuple, nextok_batch *batch) {
            read_array(call, mask_rows, "mask_rows", AS_VALUES, &batch->mask_rows) &&
            read_array(call, logits_rows, "logits_rows", AS_VALUES, &batch->logits_rows) &&
            read_array(call, positions, "positions", AS_VALUES, &batch->positions) &&
-           read_array(call, append, "append", AS_VALUES, &batch->append);
+           (append == Py_True || /* which an absent array means too, at less cost */
+            read_array(call, append, "append", AS_VALUES, &batch->append));
 }
 
 static bool read_settings(call_scope *call, PyObject *tuple, nextok_config *config,

@@ -145,12 +145,11 @@ def checked_count(value: Any, name: str, limit: int) -> int:
 
 
 def _check_top_width(out: Result, logprobs: int) -> None:
-    if out.top_tokens is not None:
-        shape = shape_of(out.top_tokens, "out.top_tokens")
-        if shape[-1:] != (logprobs,):
-            raise ValueError(
-                f"out.top_tokens has shape {shape}; logprobs={logprobs} needs as many columns"
-            )
+    shape = shape_of(out.top_tokens, "out.top_tokens")
+    if shape[-1:] != (logprobs,):
+        raise ValueError(
+            f"out.top_tokens has shape {shape}; logprobs={logprobs} needs as many columns"
+        )
 
 
 def collect(
@@ -168,8 +167,12 @@ def collect(
     elif not isinstance(out, Result):
         raise TypeError(f"out is a {type(out).__name__}; it must be a nextok.Result")
     if logprobs is not None:
-        logprobs = checked_count(logprobs, "logprobs", _native.MAX_TOP_LOGPROBS)
-        _check_top_width(out, logprobs)
+        # A loop that reuses its Result skips the checks, which would cost half a microsecond.
+        shape = getattr(out.top_tokens, "shape", None)
+        if type(logprobs) is not int or not shape or shape[-1] != logprobs:
+            logprobs = checked_count(logprobs, "logprobs", _native.MAX_TOP_LOGPROBS)
+            if out.top_tokens is not None:
+                _check_top_width(out, logprobs)
         names += ("logprob", "rank", "top_tokens", "top_logprobs")
     if entropy:
         names += ("entropy",)
