@@ -6,12 +6,19 @@
 #   make lint                  formatting, clang-tidy, ruff and mypy
 #   make bench, make bench-gpu
 #
-# NEXTOK_CUDA=OFF skips the CUDA back end; NEXTOK_WERROR=ON makes warnings errors.
+# NEXTOK_CUDA=ON or OFF decides whether demo and test build the CUDA back end, which they otherwise
+# do if there is a GPU and nvcc. NEXTOK_WERROR=ON makes warnings errors.
 
 PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+# The kernels take minutes to compile, for nothing if they cannot run.
+export NEXTOK_CUDA ?= $(if $(shell command -v nvidia-smi),AUTO,OFF)
+# Unlike Make, Ninja compiles the tests and the extension while it waits for the kernels.
+ifneq ($(shell command -v ninja),)
+export CMAKE_GENERATOR ?= Ninja
+endif
 
 VENV_PYTHON = $(abspath $(VENV))/bin/python
 IN_VENV = PATH="$(abspath $(VENV))/bin:$$PATH"
@@ -58,18 +65,24 @@ demo: $(VENV)/.extra-demo
 
 CTEST = ctest --output-on-failure --no-tests=error --parallel $(JOBS)
 
+# $(call pytest,PYTHON): with a single-threaded process for each core, if that Python has xdist.
+pytest = OMP_NUM_THREADS=1 $(1) -m pytest $$($(1) -c 'import xdist' 2>/dev/null && \
+	echo --numprocesses=$(JOBS) --maxprocesses=16 --dist=worksteal) $(ARGS)
+
 test: $(VENV)/.extra-test
 	NEXTOK_TESTS=ON $(INSTALL_PACKAGE)
 	$(IN_VENV) $(CTEST) --test-dir $(BUILD)/package
-	$(VENV_PYTHON) -m pytest $(ARGS)
+	$(call pytest,$(VENV_PYTHON))
 
 test-gpu: export NEXTOK_REQUIRE_GPU = 1
+test-gpu: export HF_HUB_OFFLINE = 1
 test-gpu:
 	$(call configure,$(BUILD)/gpu,$(PYTHON)) -DNEXTOK_CUDA=ON -DNEXTOK_TESTS=ON \
 		-DCMAKE_CUDA_ARCHITECTURES=native
 	cmake --build $(BUILD)/gpu --parallel $(JOBS)
 	$(CTEST) --test-dir $(BUILD)/gpu; c_tests=$$?; \
-		PYTHONPATH=$(abspath $(BUILD))/gpu/python $(PYTHON) -m pytest $(ARGS) && exit $$c_tests
+		PYTHONPATH=$(abspath $(BUILD))/gpu/python$${PYTHONPATH:+:$$PYTHONPATH} \
+		$(call pytest,$(PYTHON)) && exit $$c_tests
 
 C_FILES = $(shell find bench examples include python src tests \
 	-name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
