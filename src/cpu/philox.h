@@ -5,8 +5,8 @@
 #include "core/noise.h"
 #include "cpu/vector.h"
 
-/* A round waits on its multiplications, so it takes several vectors to keep the processor busy. */
-#define NT_PHILOX_VECS 4
+/* A round waits on its multiplications, so two vectors take turns. More would spill registers. */
+#define NT_PHILOX_VECS 2
 #define NT_WIDE_LANES (NT_LANES / 2)
 #define NT_PHILOX_CALLS (NT_PHILOX_VECS * NT_WIDE_LANES)
 
@@ -39,18 +39,15 @@ NT_INLINE nt_wide_words nt_wide_round(nt_wide_words words, nt_wide key_low, nt_w
     return mixed;
 }
 
-/* Writes the four words of each of `calls` counters: `first`, and those after it in x. They fill
- * whole vectors, and are NT_PHILOX_CALLS at most. */
-NT_INLINE void nt_philox_many(nt_words first, int32_t calls, const nt_round_keys *keys,
-                              uint32_t *results) {
-    const int32_t vectors = calls / NT_WIDE_LANES;
-    nt_wide lanes;
+/* Writes the four words of each of NT_PHILOX_CALLS counters: `first`, and those after it in x. */
+NT_INLINE void nt_philox_vectors(nt_words first, const nt_round_keys *keys, uint32_t *results) {
+    nt_wide lanes = {0};
     for (int32_t lane = 0; lane < NT_WIDE_LANES; lane++) {
         lanes[lane] = (uint64_t)lane;
     }
     nt_wide_words words[NT_PHILOX_VECS];
     NT_UNROLL
-    for (int32_t i = 0; i < vectors; i++) {
+    for (int32_t i = 0; i < NT_PHILOX_VECS; i++) {
         const nt_wide_words counters = {lanes + (first.x + (uint32_t)i * NT_WIDE_LANES),
                                         nt_wide_splat(first.y), nt_wide_splat(first.z),
                                         nt_wide_splat(first.w)};
@@ -59,14 +56,23 @@ NT_INLINE void nt_philox_many(nt_words first, int32_t calls, const nt_round_keys
     NT_UNROLL
     for (int32_t round = 0; round < NT_PHILOX_ROUNDS; round++) {
         NT_UNROLL
-        for (int32_t i = 0; i < vectors; i++) {
+        for (int32_t i = 0; i < NT_PHILOX_VECS; i++) {
             words[i] = nt_wide_round(words[i], keys->low[round], keys->high[round]);
         }
     }
     NT_UNROLL
-    for (int64_t i = 0; i < vectors; i++) {
+    for (int64_t i = 0; i < NT_PHILOX_VECS; i++) {
         nt_wide_store_words(results + i * 4 * NT_WIDE_LANES, words[i].x, words[i].y, words[i].z,
                             words[i].w);
+    }
+}
+
+/* The same for at least `calls` counters: `results` has room for a multiple of NT_PHILOX_CALLS. */
+NT_INLINE void nt_philox_many(nt_words first, int32_t calls, const nt_round_keys *keys,
+                              uint32_t *results) {
+    for (int64_t done = 0; done < calls; done += NT_PHILOX_CALLS) {
+        nt_philox_vectors(first, keys, results + 4 * done);
+        first.x += NT_PHILOX_CALLS;
     }
 }
 

@@ -8,8 +8,8 @@
 /* A longer list costs more to race token by token than the whole row does by its ceilings. */
 #define NT_LONGEST_RACED_LIST 48
 
-/* Ceilings are made for this many groups at once, which one nt_philox_many serves. */
-#define NT_CEILING_GROUPS (4 * NT_PHILOX_CALLS / NT_BLOCK)
+/* Ceilings are made for this many groups at once, which fills Philox's vectors on every ISA. */
+#define NT_CEILING_GROUPS 2
 
 NT_INLINE nt_key nt_race_list(const nt_work *work, const nt_race *race, int32_t count) {
     nt_entrant best = nt_nobody();
@@ -27,44 +27,51 @@ NT_INLINE nt_key nt_race_list(const nt_work *work, const nt_race *race, int32_t 
     return best.key;
 }
 
-/* The ceilings of NT_CEILING_GROUPS groups: -inf for a block whose bound is below `low`, else
- * finite or +inf. No bound counts for more than `high`. */
-NT_INLINE void nt_make_ceilings(nt_race race, const float *restrict bounds,
-                                const uint32_t *high_words, float low, float high,
-                                float *restrict ceilings, bool linear) {
+/* A group's ceilings: -inf for a block whose bound is below `low`, else finite or +inf. */
+NT_INLINE void nt_make_ceilings(nt_race race, const nt_lanes *bounds, const uint32_t *high_words,
+                                float low, nt_lanes *ceilings, bool linear) {
+    nt_lanes scores;
     race.linear = linear;
-    for (int32_t i = 0; i < NT_CEILING_GROUPS * NT_BLOCK; i++) {
-        const float ceiling =
-            nt_score_ceiling(&race, NT_MIN(bounds[i], high), nt_luck_ceiling(high_words[i]));
-        ceilings[i] = bounds[i] >= low ? NT_MAX(ceiling, -FLT_MAX) : -INFINITY;
+    for (int32_t lane = 0; lane < NT_BLOCK; lane++) {
+        scores.values[lane] =
+            nt_score_ceiling(&race, bounds->values[lane], nt_luck_ceiling(high_words[lane]));
+    }
+    NT_FOR_EACH_VECTOR(i) {
+        const nt_bits reaches = (nt_bits)(bounds->vectors[i] >= nt_vec_splat(low));
+        const nt_bits ceiling = (nt_bits)nt_vec_max(scores.vectors[i], nt_vec_splat(-FLT_MAX));
+        ceilings->vectors[i] =
+            (nt_vec)((reaches & ceiling) | (~reaches & nt_float_bits(-INFINITY)));
     }
 }
 
-NT_OUTLINE void nt_fill_ceilings(nt_work *work, const nt_race *race, const nt_round_keys *keys,
-                                 nt_window window) {
-    const float low = nt_key_value(window.low);
-    const float high = nt_key_value(window.high);
-    const nt_noise noise = race->noise;
-    for (int32_t group = 0; group < work->groups; group += NT_CEILING_GROUPS) {
-        const float *bounds = (const float *)&work->bounds[group];
-        float *ceilings = (float *)&work->spare[group];
-        uint32_t reaching = 0;
+/* Puts each block's ceiling in work->spare. */
+NT_OUTLINE void nt_fill_ceilings(nt_work *work, nt_race race, const nt_round_keys *keys,
+                                 float low) {
+    const int32_t groups = work->groups;
+    for (int32_t first = 0; first < groups; first += NT_CEILING_GROUPS) {
+        const nt_lanes *bounds = work->bounds + first;
+        nt_lanes *ceilings = work->spare + first;
+        bool reaching = false;
         for (int32_t i = 0; i < NT_CEILING_GROUPS; i++) {
-            reaching |= nt_vec_at_least(nt_lanes_fold(&work->bounds[group + i]), nt_vec_splat(low));
+            reaching |= nt_any_at_least(&bounds[i], low);
         }
         if (!reaching) {
-            for (int32_t i = 0; i < NT_CEILING_GROUPS * NT_BLOCK; i++) {
-                ceilings[i] = -INFINITY;
+            for (int32_t i = 0; i < NT_CEILING_GROUPS; i++) {
+                nt_lanes_fill(&ceilings[i], -INFINITY);
             }
             continue;
         }
         uint32_t high_words[NT_CEILING_GROUPS * NT_BLOCK];
-        nt_philox_many(nt_noise_counter(noise, NT_PART_QUAD, group * NT_BLOCK / 4), NT_PHILOX_CALLS,
-                       keys, high_words);
-        if (race->linear) {
-            nt_make_ceilings(*race, bounds, high_words, low, high, ceilings, true);
-        } else {
-            nt_make_ceilings(*race, bounds, high_words, low, high, ceilings, false);
+        nt_philox_many(nt_noise_counter(race.noise, NT_PART_QUAD, first * (NT_BLOCK / 4)),
+                       NT_CEILING_GROUPS * NT_BLOCK / 4, keys, high_words);
+        for (int64_t i = 0; i < NT_CEILING_GROUPS; i++) {
+            if (race.linear) {
+                nt_make_ceilings(race, &bounds[i], high_words + i * NT_BLOCK, low, &ceilings[i],
+                                 true);
+            } else {
+                nt_make_ceilings(race, &bounds[i], high_words + i * NT_BLOCK, low, &ceilings[i],
+                                 false);
+            }
         }
     }
 }
@@ -91,7 +98,7 @@ NT_OUTLINE nt_entrant nt_race_block(const nt_work *work, nt_view view, nt_window
         return best;
     }
     const nt_block_noise noise = nt_noise_of_block(race->noise, block);
-    uint32_t words[NT_BLOCK];
+    uint32_t words[NT_ROUND_UP(NT_BLOCK, 4 * NT_PHILOX_CALLS)];
     nt_philox_many(nt_noise_counter(race->noise, NT_PART_LANES, block * (NT_BLOCK / 4)),
                    NT_BLOCK / 4, keys, words);
     nt_lanes ceilings;
@@ -121,7 +128,7 @@ NT_OUTLINE nt_key nt_run_race(nt_work *work, nt_view view, nt_window window, int
     }
     nt_round_keys keys;
     nt_make_round_keys(race.noise.seed, &keys);
-    nt_fill_ceilings(work, &race, &keys, window);
+    nt_fill_ceilings(work, race, &keys, nt_key_value(window.low));
     const int32_t favourite = nt_largest_block(work->spare, work->groups);
     if (favourite < 0) {
         return 0;

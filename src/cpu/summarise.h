@@ -21,12 +21,14 @@ NT_INLINE nt_vec nt_lanes_sum(const nt_lanes *lanes) {
     return sum;
 }
 
-/* Bounds the NT_LANES whole blocks at `logits`, under the mask `words` if there is one, and without
- * it too if there are `raw_bounds`. A maximum can lose a NaN, so a sum of the same values looks for
- * them. It is below +inf unless it met one, or +inf, or overflowed, and then the slow way is right
- * too. */
+/* What a pass over the row bounds. It is a constant, so that each gets a loop of its own. */
+typedef enum nt_pass { NT_UNMASKED, NT_MASKED, NT_MASKED_AND_RAW } nt_pass;
+
+/* Bounds the NT_LANES whole blocks at `logits`. A maximum can lose a NaN, so a sum of the same
+ * values looks for them. It is below +inf unless it met one, or +inf, or overflowed, and then the
+ * slow way is right too. */
 NT_INLINE bool nt_bound_blocks(const char *logits, const uint32_t *words, float *bounds,
-                               float *raw_bounds, int32_t dtype) {
+                               float *raw_bounds, nt_pass pass, int32_t dtype) {
     nt_vec maxima[NT_LANES];
     nt_vec raw_maxima[NT_LANES];
     nt_vec sum = nt_vec_splat(-0.0F); /* which the compiler knows to change nothing */
@@ -35,20 +37,20 @@ NT_INLINE bool nt_bound_blocks(const char *logits, const uint32_t *words, float 
         nt_lanes lanes;
         nt_prefetch_block(logits, i + NT_BYTES_AHEAD / NT_BLOCK / nt_element_size(dtype), dtype);
         nt_lanes_load(&lanes, logits, (int64_t)i * NT_BLOCK, dtype);
-        if (raw_bounds) {
+        if (pass == NT_MASKED_AND_RAW) {
             sum += nt_lanes_sum(&lanes);
             raw_maxima[i] = nt_lanes_fold(&lanes);
         }
-        if (words) {
+        if (pass != NT_UNMASKED) {
             nt_lanes_keep(&lanes, words[i]);
         }
-        if (!raw_bounds) {
+        if (pass != NT_MASKED_AND_RAW) {
             sum += nt_lanes_sum(&lanes);
         }
         maxima[i] = nt_lanes_fold(&lanes);
     }
     nt_vec_store(bounds, NEXTOK_F32, 0, nt_vec_max_across(maxima));
-    if (raw_bounds) {
+    if (pass == NT_MASKED_AND_RAW) {
         nt_vec_store(raw_bounds, NEXTOK_F32, 0, nt_vec_max_across(raw_maxima));
     }
     return nt_vec_at_least(nt_vec_splat(FLT_MAX), sum) == (1U << NT_LANES) - 1;
@@ -66,18 +68,19 @@ NT_INLINE bool nt_none_allowed(const uint32_t *words) {
 }
 
 /* Bounds the first `blocks` blocks, which are whole and at least NT_LANES. */
-NT_INLINE void nt_bound_row(nt_work *work, nt_view view, const uint32_t *words, bool raw_too,
-                            int32_t blocks, int32_t dtype) {
+NT_INLINE void nt_bound_row(nt_work *work, nt_view view, const uint32_t *words, int32_t blocks,
+                            nt_pass pass, int32_t dtype) {
     const char *logits = work->row.logits;
     const ptrdiff_t block_size = (ptrdiff_t)NT_BLOCK * nt_element_size(dtype);
-    float *raw_bounds = (float *)work->raw_bounds;
     float *bounds = (float *)work->bounds;
+    float *raw_bounds = (float *)work->raw_bounds;
     for (int32_t next = 0; next < blocks; next += NT_LANES) {
         const int32_t first = NT_MIN(next, blocks - NT_LANES); /* the last round overlaps */
-        if (words && !raw_too && nt_none_allowed(words + first)) {
+        if (pass == NT_MASKED && nt_none_allowed(words + first)) {
             nt_vec_store(bounds, NEXTOK_F32, first, nt_vec_splat(-INFINITY));
-        } else if (!nt_bound_blocks(logits + first * block_size, words ? words + first : NULL,
-                                    bounds + first, raw_too ? raw_bounds + first : NULL, dtype)) {
+        } else if (!nt_bound_blocks(logits + first * block_size,
+                                    pass == NT_UNMASKED ? NULL : words + first, bounds + first,
+                                    raw_bounds + first, pass, dtype)) {
             work->clean = false;
             for (int32_t block = first; block < first + NT_LANES; block++) {
                 nt_bound_slowly(work, view, block);
@@ -114,21 +117,15 @@ NT_INLINE void nt_raise_bounds(nt_work *work, nt_view view) {
     }
 }
 
-/* Each case has a loop of its own. */
 NT_INLINE void nt_bound_whole_blocks(nt_work *work, nt_view view, bool raw_too, int32_t blocks) {
     const int32_t dtype = work->row.dtype;
-    if (!nt_is_masked(&work->row, view)) {
-        NT_WITH_DTYPE(dtype, nt_bound_row, work, view, NULL, false, blocks);
-        return;
-    }
-    const uint32_t *words = nt_allowed_words(work, view);
+    const uint32_t *words = nt_is_masked(&work->row, view) ? nt_allowed_words(work, view) : NULL;
     if (!words) {
-        __builtin_unreachable();
-    }
-    if (raw_too) {
-        NT_WITH_DTYPE(dtype, nt_bound_row, work, view, words, true, blocks);
+        NT_WITH_DTYPE(dtype, nt_bound_row, work, view, NULL, blocks, NT_UNMASKED);
+    } else if (raw_too) {
+        NT_WITH_DTYPE(dtype, nt_bound_row, work, view, words, blocks, NT_MASKED_AND_RAW);
     } else {
-        NT_WITH_DTYPE(dtype, nt_bound_row, work, view, words, false, blocks);
+        NT_WITH_DTYPE(dtype, nt_bound_row, work, view, words, blocks, NT_MASKED);
     }
 }
 

@@ -79,6 +79,11 @@ NT_INLINE nt_vec nt_lanes_fold(const nt_lanes *lanes) {
     return most;
 }
 
+/* Cheaper than nt_lanes_at_least. No lane is NaN. */
+NT_INLINE bool nt_any_at_least(const nt_lanes *lanes, float floor) {
+    return nt_vec_at_least(nt_lanes_fold(lanes), nt_vec_splat(floor)) != 0;
+}
+
 NT_INLINE float nt_vec_largest(nt_vec vector) {
     float most = vector[0];
     for (int32_t lane = 1; lane < NT_LANES; lane++) {

@@ -40,9 +40,8 @@ NT_INLINE int32_t nt_largest_block(const nt_lanes *groups, int32_t count) {
     }
     const float largest = nt_vec_largest(most);
     for (int32_t group = 0; largest > -INFINITY; group++) {
-        const uint32_t word = nt_lanes_at_least(&groups[group], largest);
-        if (word) {
-            return group * NT_BLOCK + nt_lowest_bit(word);
+        if (nt_any_at_least(&groups[group], largest)) {
+            return group * NT_BLOCK + nt_lowest_bit(nt_lanes_at_least(&groups[group], largest));
         }
     }
     return -1;
@@ -92,8 +91,10 @@ NT_OUTLINE int32_t nt_pick(nt_work *work, const nt_lanes *groups, nt_key low) {
     const int32_t group_count = work->groups;
     int32_t *end = work->picked;
     for (int32_t group = 0; group < group_count; group++) {
-        end =
-            nt_list_bits(nt_lanes_reaching(&groups[group], group, by_block), group * NT_BLOCK, end);
+        if (nt_any_at_least(&groups[group], nt_key_value(low))) {
+            end = nt_list_bits(nt_lanes_reaching(&groups[group], group, by_block), group * NT_BLOCK,
+                               end);
+        }
     }
     const int32_t count = (int32_t)(end - work->picked);
     for (int32_t i = 0; i < NT_MIN(count, 128); i++) {
