@@ -70,8 +70,8 @@ NT_INLINE void nt_philox_vectors(nt_words first, const nt_round_keys *keys, uint
 /* The same for at least `calls` counters: `results` has room for a multiple of NT_PHILOX_CALLS. */
 NT_INLINE void nt_philox_many(nt_words first, int32_t calls, const nt_round_keys *keys,
                               uint32_t *results) {
-    for (int64_t done = 0; done < calls; done += NT_PHILOX_CALLS) {
-        nt_philox_vectors(first, keys, results + 4 * done);
+    for (int32_t done = 0; done < calls; done += NT_PHILOX_CALLS) {
+        nt_philox_vectors(first, keys, results + 4 * (ptrdiff_t)done);
         first.x += NT_PHILOX_CALLS;
     }
 }
