@@ -424,7 +424,8 @@ typedef struct nextok_settings {
     /* Needs batch->positions. If absent, each row gets a fresh seed, which a graph capture refuses.
      */
     nextok_array seed;
-    /* Adds each row's number to its position, so that one seed gives every row its own noise. */
+    /* Adds i * 0x9E3779B97F4A7C15 to row i's seed, so that one seed gives every row its own noise.
+     */
     int32_t number_rows;
     /* The rows hold probabilities, normalised or not, and those <= 0 are banned. Then there is no
      * temperature, and results are limited to tokens, status and the kept set. */
@@ -464,7 +465,7 @@ NEXTOK_API nextok_error nextok_process(const nextok_settings *settings, const ne
  * memory, and is skipped in device memory. */
 
 /* Where either mask, BOOL and shaped like the logits, is set: divides a positive logit by its row's
- * penalty, and multiplies any other. `penalties` has a value a row. */
+ * penalty, and multiplies any other. `penalties` has a floating-point value a row. */
 NEXTOK_API nextok_error nextok_apply_repetition_penalties(const nextok_config *config,
                                                           nextok_array logits,
                                                           nextok_array prompt_mask,

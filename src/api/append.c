@@ -29,6 +29,7 @@ static nextok_error bind_rows(nextok_sampler *sampler, const nextok_array *slots
     *job = (nt_history_job){
         .slots = sampler->slots, .vocab = sampler->vocab, .rows = (int32_t)rows.outer};
     nt_begin_binding(binder, &sampler->runtime, stream);
+    binder->rows_from = "slots";
     NT_TRY(nt_bind(binder, "slots", slots, NT_INTEGER_TYPES, NT_HOST_TOO, rows, &job->slot_ids));
     NT_TRY(nt_bind(binder, "status", status, NT_SIGNED_TYPES, NT_OPTIONAL | NT_OUTPUT, rows,
                    &job->status));

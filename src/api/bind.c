@@ -38,15 +38,17 @@ static bool match_axes(const nextok_array *array, uint32_t kind, nt_axes axes, s
     return false;
 }
 
-static nextok_error refuse_shape(const char *name, const nextok_array *array, uint32_t kind,
-                                 nt_axes axes) {
+static nextok_error refuse_shape(const nt_binder *binder, const char *name,
+                                 const nextok_array *array, uint32_t kind, nt_axes axes) {
+    const bool compared = binder->rows_from && strcmp(binder->rows_from, name) != 0;
     char inner[24] = "";
     if (axes.inner != NT_ONE_AXIS) {
         (void)snprintf(inner, sizeof inner, ", %" PRId64, axes.inner);
     }
-    return NT_REFUSE("%s has shape %s, but must be [%" PRId64 "%s%s]%s", name,
+    return NT_REFUSE("%s has shape %s, but must be [%" PRId64 "%s%s]%s%s%s", name,
                      nt_shape_text(array).text, axes.outer, inner, kind & NT_VECTORS ? ", n" : "",
-                     kind & NT_BROADCAST ? " or one value" : "");
+                     kind & NT_BROADCAST ? " or one value" : "", compared ? ", to go with " : "",
+                     compared ? binder->rows_from : "");
 }
 
 /* Whether two rows of an output could share an element. */
@@ -77,7 +79,7 @@ nextok_error nt_bind(nt_binder *binder, const char *name, const nextok_array *ar
     NT_TRY(nt_check_array(name, array, types, binder->runtime->device, kind & NT_HOST_TOO));
     steps found;
     if (!match_axes(array, kind, axes, &found)) {
-        return refuse_shape(name, array, kind, axes);
+        return refuse_shape(binder, name, array, kind, axes);
     }
     const int64_t width = kind & NT_VECTORS ? array->shape[array->ndim - 1] : 1;
     const bool empty = width == 0 || axes.outer == 0 || axes.inner == 0;

@@ -34,6 +34,7 @@ enum {
 typedef struct nt_binder {
     const nt_runtime *runtime;
     void *stream;
+    const char *rows_from; /* the argument that sets how many rows there are, or NULL */
     int32_t host_array_count;
     struct nt_host_array {
         const char *name;
@@ -45,6 +46,7 @@ typedef struct nt_binder {
 static inline void nt_begin_binding(nt_binder *binder, const nt_runtime *runtime, void *stream) {
     binder->runtime = runtime;
     binder->stream = stream;
+    binder->rows_from = NULL;
     binder->host_array_count = 0;
 }
 

@@ -92,6 +92,7 @@ static nextok_error bind_logprobs(nt_call *call, const nextok_results *results) 
     call->job.logprobs_mode = (uint8_t)results->logprobs_mode;
     call->job.wants_logprobs = nt_given(&outputs->logprob) || nt_given(&outputs->rank) ||
                                nt_given(&outputs->entropy) || outputs->top_tokens.width > 0;
+    call->job.wants_raw = call->job.wants_logprobs && results->logprobs_mode == NEXTOK_LOGPROBS_RAW;
     if (call->job.wants_logprobs && call->job.linear) {
         return NT_REFUSE(
             "logprobs, rank or entropy are asked for, but from_probabilities gives none");
@@ -151,7 +152,7 @@ static nextok_error shape_drafts(nt_call *call, const nextok_drafts *given,
     NT_TRY(nt_check_array("drafts", tokens, NT_INTEGER_TYPES, call->binder.runtime->device, true));
     if (tokens->ndim != (ragged ? 1 : 2)) {
         return NT_REFUSE(
-            "drafts has shape %s, but must be [requests, K], or [drafts] with draft ends",
+            "drafts has shape %s, but must be [requests, K], or [drafts] with draft_ends",
             nt_shape_text(tokens).text);
     }
     NT_TRY(nt_check_array("tokens", &results->tokens, NT_SIGNED_TYPES, call->binder.runtime->device,
@@ -182,13 +183,15 @@ nextok_error nt_bind_drafts(nt_call *call, const nextok_drafts *drafts,
         return NT_REFUSE(
             "draft_probs and parents are both given, but rejection sampling takes chains only");
     }
+    call->job.tests_drafts = nt_present(&drafts->probs);
     NT_TRY(shape_drafts(call, drafts, results, &axes));
+    binder->rows_from = "slots and drafts";
     const uint32_t small = NT_OPTIONAL | NT_HOST_TOO;
     const uint32_t output = NT_OPTIONAL | NT_OUTPUT;
     const nt_axes paths = {call->requests.outer, bound->most};
     NT_TRY(nt_bind(binder, "drafts", &drafts->tokens, NT_INTEGER_TYPES, NT_HOST_TOO, axes,
                    &bound->tokens));
-    NT_TRY(nt_bind(binder, "draft ends", &drafts->ends, NT_INTEGER_TYPES, small, call->requests,
+    NT_TRY(nt_bind(binder, "draft_ends", &drafts->ends, NT_INTEGER_TYPES, small, call->requests,
                    &bound->ends));
     NT_TRY(nt_bind(binder, "parents", &drafts->parents, NT_SIGNED_TYPES, small, axes,
                    &bound->parents));
@@ -219,8 +222,8 @@ static nextok_error plan_settings(nt_job *job) {
     params.min_p = settings->min_p.data ? params.min_p : (float)settings->min_p.real;
     params.top_k = settings->top_k.data ? params.top_k : settings->top_k.integer;
     if (!settings->convention.data) {
-        params.convention =
-            (int32_t)NT_MAX(NT_MIN(settings->convention.integer, INT32_MAX), INT32_MIN);
+        NT_TRY(nt_check_convention(settings->convention.integer));
+        params.convention = (int32_t)settings->convention.integer;
     }
     NT_TRY(nt_check_sampling(&params));
     settings->sampling = nt_plan_sampling(&params, job->vocab);
@@ -246,7 +249,7 @@ static nextok_error bind_seed(nt_call *call, const nextok_array *seed) {
     NT_TRY(nt_check_not_capturing(
         call->binder.runtime, call->binder.stream,
         "seed is absent and every replay would have the same noise: give seed and positions"));
-    settings->fresh_seeds = true;
+    settings->number_rows = true;
     return nt_fresh_seed((uint64_t *)&settings->seed.integer);
 }
 

@@ -7,6 +7,13 @@ static nextok_error check_real(const char *name, float value, bool valid, const 
     return valid ? NEXTOK_OK : NT_REFUSE("%s is %g, but must be %s", name, (double)value, allowed);
 }
 
+nextok_error nt_check_convention(int64_t convention) {
+    if (!nt_valid_convention(convention)) {
+        return NT_REFUSE("convention is %" PRId64 ", but must be a nextok_convention", convention);
+    }
+    return NEXTOK_OK;
+}
+
 nextok_error nt_check_sampling(const nextok_params *params) {
     NT_TRY(check_real("temperature", params->temperature, nt_valid_temperature(params->temperature),
                       "finite and at least 0"));
@@ -16,10 +23,7 @@ nextok_error nt_check_sampling(const nextok_params *params) {
         return NT_REFUSE("top_k is %" PRId64 ", but must be positive, or 0 or -1 for off",
                          params->top_k);
     }
-    if (!nt_valid_convention(params->convention)) {
-        return NT_REFUSE("convention is %d, but must be a nextok_convention", params->convention);
-    }
-    return NEXTOK_OK;
+    return nt_check_convention(params->convention);
 }
 
 static nextok_error check_penalties(const nextok_params *params) {

@@ -4,6 +4,8 @@
 
 #include "api/sampler.h"
 
+nextok_error nt_check_convention(int64_t convention);
+
 /* Checks the parameters that a call without slots has too. */
 nextok_error nt_check_sampling(const nextok_params *params);
 

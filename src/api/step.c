@@ -30,6 +30,7 @@ static nextok_error begin_with_slots(nt_call *call, const nextok_sampler *sample
     job->fallback_token = sampler->fallback_token;
     call->requests = nt_one_axis(length_of(&call->batch.slots));
     nt_begin_binding(&call->binder, &sampler->runtime, call->batch.stream);
+    call->binder.rows_from = "slots";
     return nt_bind(&call->binder, "slots", &call->batch.slots, NT_INTEGER_TYPES, NT_HOST_TOO,
                    call->requests, &job->slot_ids);
 }
@@ -66,6 +67,7 @@ static nextok_error begin_without_slots(nt_call *call, const nextok_settings *se
                                    logits->ndim > 2 ? logits->shape[1] : NT_ONE_AXIS};
     }
     nt_begin_binding(&call->binder, runtime, call->batch.stream);
+    call->binder.rows_from = nt_present(&call->batch.logits_rows) ? "logits_rows" : "logits";
     return NEXTOK_OK;
 }
 

@@ -15,14 +15,22 @@
 #define NT_INLINE static __device__ __forceinline__
 /* One copy with registers of its own, so that callers that skip it pay nothing for it. */
 #define NT_OUTLINE static __device__ __noinline__ __attribute__((unused))
+/* Out of line on the host; inline on the device, where the code that needs it must make no calls.
+ */
+#define NT_LEAF NT_INLINE
 #define NT_UNROLL _Pragma("unroll")
 #define NT_NO_UNROLL _Pragma("unroll 1")
 #else
 #define NT_INLINE static inline __attribute__((always_inline, unused))
 #define NT_OUTLINE static __attribute__((noinline, unused))
+#define NT_LEAF NT_OUTLINE
 #define NT_UNROLL _Pragma("GCC unroll 16")
 #define NT_NO_UNROLL
 #endif
+
+/* A step runs most of its code once, so on a GPU each jump costs a cache miss. Rare cases are moved
+ * out of the usual path by this, or by NT_OUTLINE. */
+#define NT_RARELY(condition) __builtin_expect(!!(condition), 0)
 
 #define NT_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define NT_MAX(a, b) ((a) > (b) ? (a) : (b))

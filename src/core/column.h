@@ -36,16 +36,14 @@ NT_INLINE char *nt_entry(const nt_column *column, nt_at at) {
 }
 
 NT_INLINE int64_t nt_load_integer(const void *entry, int32_t dtype) {
-    switch (dtype) {
-    case NEXTOK_I32:
-        return *(const int32_t *)entry;
-    case NEXTOK_U32:
-        return *(const uint32_t *)entry;
-    case NEXTOK_BOOL:
-        return *(const uint8_t *)entry;
-    default:
+    if (dtype == NEXTOK_I64 || dtype == NEXTOK_U64) {
         return *(const int64_t *)entry;
     }
+    if (NT_RARELY(dtype == NEXTOK_BOOL)) {
+        return *(const uint8_t *)entry;
+    }
+    const uint32_t word = *(const uint32_t *)entry;
+    return dtype == NEXTOK_I32 ? (int64_t)(int32_t)word : (int64_t)word;
 }
 
 NT_INLINE int64_t nt_integer(const nt_column *column, nt_at at) {
@@ -68,7 +66,8 @@ NT_INLINE float nt_real(const nt_column *column, nt_at at) {
 NT_INLINE void nt_put_integer(const nt_column *column, nt_at at, int32_t index, int32_t value) {
     if (column->dtype == NEXTOK_I32) {
         ((int32_t *)nt_entry(column, at))[index] = value;
-    } else if (column->dtype == NEXTOK_I64) {
+    }
+    if (column->dtype == NEXTOK_I64) {
         ((int64_t *)nt_entry(column, at))[index] = value;
     }
 }

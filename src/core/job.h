@@ -7,12 +7,14 @@
 
 typedef enum nt_task { NT_SAMPLE, NT_SCORE, NT_PROCESS, NT_VERIFY } nt_task;
 
+/* Far from small numbers, so that callers' neighbouring seeds do not share rows. */
+#define NT_ROW_SEED_STEP 0x9E3779B97F4A7C15U
+
 /* The parameters of a call without slots. */
 typedef struct nt_settings {
     nt_sampling sampling; /* for all rows, unless they vary */
     bool vary;
     bool number_rows;
-    bool fresh_seeds; /* each row adds its number to the seed */
     nt_column seed, temperature, top_k, top_p, min_p, convention;
 } nt_settings;
 
@@ -42,8 +44,10 @@ typedef struct nt_job {
     bool has_slots;
     bool has_extras;     /* any of logits_rows, mask_rows, positions and append */
     bool wants_logprobs; /* any of logprob, rank, top_tokens and entropy */
+    bool wants_raw;      /* and they are of the raw logits */
     bool wants_kept;
     bool may_append;
+    bool tests_drafts; /* against their probabilities */
     nt_column logits, slot_ids, mask, tokens, status;
     nt_slots slots;
     nt_column logits_rows, mask_rows, positions, append;
@@ -79,14 +83,14 @@ NT_INLINE bool nt_read_settings(const nt_settings *settings, nt_at at, nextok_pa
            nt_valid_convention(convention);
 }
 
-NT_INLINE uint32_t nt_admit_settings(const nt_job *job, nt_at at, nt_row *row) {
+NT_OUTLINE uint32_t nt_admit_settings(const nt_job *job, nt_at at, nt_row *row) {
     const nt_settings *settings = &job->settings;
     const uint64_t number = (uint64_t)at.outer * (uint64_t)job->inner + (uint64_t)at.inner;
     memset(&row->state, 0, sizeof row->state);
-    row->state.seed =
-        (uint64_t)nt_integer(&settings->seed, at) + (settings->fresh_seeds ? number : 0);
+    row->state.seed = (uint64_t)nt_integer(&settings->seed, at) +
+                      (settings->number_rows ? number * NT_ROW_SEED_STEP : 0);
     row->state.rules.sampling = settings->sampling;
-    row->noise_position = settings->number_rows ? number : 0;
+    row->noise_position = 0;
     row->allowed = NULL;
     row->touched = NULL;
     if (settings->vary) {
@@ -99,58 +103,67 @@ NT_INLINE uint32_t nt_admit_settings(const nt_job *job, nt_at at, nt_row *row) {
     return 0;
 }
 
-/* `id` is in range. */
+/* For the team. Copies the slot's state into the row, if there is such a slot. */
+NT_INLINE void nt_fetch_state(const nt_job *job, int64_t id, nt_row *row) {
+    NT_TEAM_FOR(i, id >= 0 && id < job->slots.count ? (int32_t)(sizeof(nt_state) / sizeof(nt_bulk))
+                                                    : 0) {
+        ((nt_bulk *)&row->state)[i] = ((const nt_bulk *)&job->slots.states[id])[i];
+    }
+    nt_team_sync();
+}
+
+/* The state has been fetched. */
 NT_INLINE uint32_t nt_admit_slot(const nt_job *job, int64_t id, nt_row *row) {
     const nt_slot slot = nt_slot_at(&job->slots, id);
-    const nt_state state = *slot.state;
+    const nt_state *state = &row->state;
     row->slot = slot;
-    row->state = state;
-    row->allowed = state.rules.restricted ? slot.allowed : NULL;
-    row->touched = state.rules.editing.edits || nt_bans_stops(&state) ? slot.notes.touched : NULL;
-    row->noise_position = (uint64_t)state.position;
-    return nt_phase_status(state.phase);
+    row->allowed = state->rules.restricted ? slot.allowed : NULL;
+    row->touched = state->rules.editing.edits || nt_bans_stops(state) ? slot.notes.touched : NULL;
+    row->noise_position = (uint64_t)state->position;
+    return nt_phase_status(state->phase);
 }
 
 /* Applies the optional index and position arrays. False if one holds a bad value. */
-NT_INLINE bool nt_admit_extras(const nt_job *job, const nt_place *place, nt_row *row) {
+NT_OUTLINE bool nt_admit_extras(const nt_job *job, nt_place place, nt_row *row) {
+    row->appends = nt_row_appends(job, place.request);
     if (nt_given(&job->logits_rows)) {
-        const int64_t index = nt_integer(&job->logits_rows, place->source);
+        const int64_t index = nt_integer(&job->logits_rows, place.source);
         if (index < 0 || index >= job->logits_count) {
             return false;
         }
         row->logits = nt_entry(&job->logits, nt_row_at(index, 0));
     }
     if (nt_given(&job->mask_rows)) {
-        const int64_t index = nt_integer(&job->mask_rows, place->source);
+        const int64_t index = nt_integer(&job->mask_rows, place.source);
         if (index < -1 || index >= job->mask_count) {
             return false;
         }
         row->mask = index < 0 ? NULL : (const uint32_t *)nt_entry(&job->mask, nt_row_at(index, 0));
     }
     if (nt_given(&job->positions)) {
-        const int64_t position = nt_integer(&job->positions, place->request);
-        const uint64_t drafts_before = job->task == NT_VERIFY ? (uint64_t)place->result.inner : 0;
-        row->noise_position =
-            (uint64_t)position + (job->has_slots ? drafts_before : row->noise_position);
+        const int64_t position = nt_integer(&job->positions, place.request);
+        const uint64_t drafts_before = job->task == NT_VERIFY ? (uint64_t)place.result.inner : 0;
+        row->noise_position = (uint64_t)position + drafts_before;
         return position >= 0;
     }
     return true;
 }
 
-/* Fills in `row`. `slot_id` is the row's entry in the job's slots, if it has any. */
+/* For the leader, after nt_fetch_state. Fills in `row`. `slot_id` is the row's entry in the job's
+ * slots, if it has any. */
 NT_INLINE void nt_admit(const nt_job *job, const nt_place *place, int64_t slot_id, bool repeated,
                         nt_row *row) {
     row->runs = false;
     if (job->has_slots) {
         row->status = nt_slot_id_status(&job->slots, slot_id, repeated);
-        if (row->status || slot_id < 0) {
+        if (NT_RARELY(row->status || slot_id < 0)) {
             return;
         }
         row->status = nt_admit_slot(job, slot_id, row);
     } else {
         row->status = nt_admit_settings(job, place->request, row);
     }
-    if (row->status) {
+    if (NT_RARELY(row->status)) {
         return;
     }
     row->logits = nt_entry(&job->logits, place->source);
@@ -159,12 +172,12 @@ NT_INLINE void nt_admit(const nt_job *job, const nt_place *place, int64_t slot_i
     row->dtype = job->logits.dtype;
     row->vocab = job->vocab;
     row->linear = job->linear;
-    if (job->has_extras && !nt_admit_extras(job, place, row)) {
+    row->appends = job->may_append;
+    if (NT_RARELY(job->has_extras) && !nt_admit_extras(job, *place, row)) {
         row->status = NEXTOK_STATUS_BAD_INPUT;
         return;
     }
     row->status = nt_first_needed(&row->state) < row->state.oldest ? NEXTOK_STATUS_TRUNCATED : 0;
-    row->appends = nt_row_appends(job, place->request);
     row->runs = true;
 }
 

@@ -98,6 +98,12 @@ typedef struct nt_editing {
     bool counts_prompt; /* some penalty that is on sees the prompt */
 } nt_editing;
 
+NT_INLINE bool nt_plan_has(nt_plan plan, uint32_t step) {
+    const nt_plan ones = 0x11111111U;
+    const nt_plan differences = plan ^ (step * ones);
+    return ((differences - ones) & ~differences & (8 * ones)) != 0; /* some four bits are all 0 */
+}
+
 /* The steps of `plan` whose bit is set in `on`. */
 NT_INLINE nt_plan nt_plan_only(nt_plan plan, uint32_t on) {
     nt_plan result = 0;

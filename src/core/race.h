@@ -46,8 +46,8 @@ NT_INLINE nt_entrant nt_enter(const nt_race *race, nt_key key, nt_block_noise bl
     entrant.key = key;
     entrant.noise = nt_noise_of_token(race->noise, block, token);
     entrant.score =
-        race->linear ? (double)nt_log(value) : (double)value * race->inverse_temperature;
-    if (race->residual) {
+        NT_RARELY(race->linear) ? (double)nt_log(value) : (double)value * race->inverse_temperature;
+    if (NT_RARELY(race->residual)) {
         /* Dividing the noise by the share of p that is left keeps every ceiling valid. */
         const float drafted = nt_draft_probability(race->residual, token);
         const float share = 1.0F - drafted / nt_probability(race->residual->softmax, value);

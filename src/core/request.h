@@ -25,80 +25,65 @@ NT_INLINE nt_verdict nt_decide(nt_work *work, nt_row *row, const nt_job *job, nt
 /* Defined by the back end: a hint that these logits may be the next to be read. */
 NT_INLINE void nt_expect_logits(const nt_job *job, nt_at source);
 
+/* Overrules the admission of a row that would have run. */
+NT_INLINE void nt_refuse_row(nt_row *row, uint32_t status) {
+    row->status = row->runs ? status : row->status;
+    row->runs = false;
+}
+
+/* Runs a row that the leader has set up. The verdict's status is all of the row's. */
+NT_INLINE nt_verdict nt_run_row(nt_work *work, nt_row *row, const nt_job *job, nt_at result,
+                                int32_t proposal) {
+    nt_verdict verdict = {-1, 0};
+    nt_team_sync();
+    if (row->runs) {
+        verdict = nt_decide(work, row, job, result, proposal);
+    }
+    verdict.status |= row->status;
+    if (NT_RARELY(verdict.token < 0)) {
+        verdict.status = row->runs ? NEXTOK_STATUS_EMPTY : row->status;
+        nt_blank_outputs(job, result);
+    }
+    nt_team_sync();
+    if (nt_crew_leader()) {
+        nt_put_integer(&job->tokens, result, 0,
+                       verdict.token < 0 ? job->fallback_token : verdict.token);
+        if (verdict.token >= 0 && row->appends) {
+            nt_push(&row->slot, &row->state, verdict.token);
+        }
+    }
+    return verdict;
+}
+
+/* ---- verify ---- */
+
 typedef struct nt_walk {
     nt_place place;
     nt_tree tree;
     int32_t node; /* the last draft accepted */
-    uint32_t status;
 } nt_walk;
 
-NT_INLINE nt_walk nt_begin_walk(const nt_job *job, int32_t request) {
-    nt_walk walk;
-    walk.place.request = job->inner > 1 ? nt_row_at(request / job->inner, request % job->inner)
-                                        : nt_row_at(request, 0);
-    walk.place.source = walk.place.request;
-    walk.place.result = walk.place.request;
-    walk.node = NT_ROOT;
-    walk.status = 0;
-    memset(&walk.tree, 0, sizeof walk.tree);
-    if (job->task == NT_VERIFY) {
-        walk.tree = nt_read_tree(job, request);
-        if (walk.tree.count >= 0) {
-            walk.place.source = nt_row_after(&job->drafts, walk.tree, NT_ROOT);
+/* Sets up the row after the walk's node, and returns the draft to test there, or -1. */
+NT_INLINE int32_t nt_set_up_draft(const nt_job *job, const nt_walk *walk, int64_t slot_id,
+                                  bool repeated, nt_row *row) {
+    const nt_drafts *drafts = &job->drafts;
+    const int32_t next = walk->node + 1;
+    const int64_t draft = job->tests_drafts ? nt_draft_token(drafts, walk->tree, next) : -1;
+    nt_fetch_state(job, slot_id, row);
+    if (nt_team_leader()) {
+        nt_admit(job, &walk->place, slot_id, repeated, row);
+        if (walk->tree.count < 0) {
+            nt_refuse_row(row, NEXTOK_STATUS_BAD_INPUT);
+        } else if (draft >= 0) {
+            row->residual.draft_probs =
+                nt_entry(&drafts->probs, nt_draft_at(drafts, walk->tree, next));
+            row->residual.dtype = drafts->probs.dtype;
         }
     }
-    return walk;
-}
-
-NT_INLINE int64_t nt_proposal(const nt_job *job, const nt_walk *walk) {
-    if (job->task == NT_SCORE) {
-        return nt_integer(&job->scored, walk->place.request);
+    if (next < walk->tree.count) {
+        nt_expect_logits(job, nt_row_after(drafts, walk->tree, next));
     }
-    const bool tested = job->task == NT_VERIFY && nt_given(&job->drafts.probs);
-    return tested ? nt_draft_token(&job->drafts, walk->tree, walk->node + 1) : -1;
-}
-
-/* For the leader: admits the row, then applies what its task adds to the rules. */
-NT_INLINE void nt_set_up_row(const nt_job *job, const nt_walk *walk, int64_t slot_id, bool repeated,
-                             int64_t proposal, nt_row *row) {
-    nt_admit(job, &walk->place, slot_id, repeated, row);
-    if (job->task == NT_SAMPLE) {
-        return;
-    }
-    if (job->task == NT_SCORE && proposal < 0) {
-        row->runs = false;
-        row->status = 0;
-    } else if (row->runs && (walk->tree.count < 0 || proposal >= job->vocab)) {
-        row->runs = false;
-        row->status = NEXTOK_STATUS_BAD_INPUT;
-    } else if (job->task == NT_VERIFY && proposal >= 0) {
-        const nt_at draft = nt_draft_at(&job->drafts, walk->tree, walk->node + 1);
-        row->residual.draft_probs = nt_entry(&job->drafts.probs, draft);
-        row->residual.dtype = job->drafts.probs.dtype;
-    }
-}
-
-/* Runs the walk's current row. Returns its token, or -1 if it has none. */
-NT_INLINE int32_t nt_run_row(nt_work *work, nt_row *row, const nt_job *job, nt_walk *walk,
-                             int64_t proposal) {
-    nt_verdict verdict = {-1, 0};
-    if (row->runs) {
-        verdict = nt_decide(work, row, job, walk->place.result, (int32_t)NT_MAX(proposal, -1));
-    }
-    const bool drawn = verdict.token >= 0;
-    walk->status |= row->runs && !drawn ? NEXTOK_STATUS_EMPTY : row->status | verdict.status;
-    if (!drawn) {
-        nt_blank_outputs(job, walk->place.result);
-    }
-    if (nt_crew_leader()) {
-        nt_put_integer(&job->tokens, walk->place.result, 0,
-                       drawn ? verdict.token : job->fallback_token);
-        if (drawn && row->appends) {
-            nt_state state = row->state;
-            nt_push(&row->slot, &state, verdict.token);
-        }
-    }
-    return verdict.token;
+    return (int32_t)NT_MAX(draft, -1);
 }
 
 NT_INLINE bool nt_is_stop_token(const nt_row *row, int32_t token) {
@@ -142,24 +127,58 @@ NT_INLINE bool nt_follow_draft(const nt_job *job, const nt_row *row, nt_walk *wa
     return false;
 }
 
+NT_OUTLINE uint32_t nt_verify_request(nt_work *work, nt_row *row, const nt_job *job,
+                                      int32_t request, int64_t slot_id, bool repeated) {
+    const nt_at at = nt_row_at(request, 0);
+    nt_walk walk = {{at, nt_row_at(0, 0), at}, nt_read_tree(job, request), NT_ROOT};
+    if (walk.tree.count >= 0) {
+        walk.place.source = nt_row_after(&job->drafts, walk.tree, NT_ROOT);
+    }
+    uint32_t status = 0;
+    nt_verdict verdict;
+    do {
+        const int32_t draft = nt_set_up_draft(job, &walk, slot_id, repeated, row);
+        verdict = nt_run_row(work, row, job, walk.place.result, draft);
+        status |= verdict.status;
+    } while (nt_follow_draft(job, row, &walk, verdict.token));
+    return status;
+}
+
+/* ---- every task ---- */
+
+/* Gives the token to score, or -1 after keeping the row from running. */
+NT_OUTLINE int32_t nt_set_up_score(const nt_job *job, nt_at at, nt_row *row) {
+    const int64_t token = nt_integer(&job->scored, at);
+    if (nt_team_leader() && token >= job->vocab) {
+        nt_refuse_row(row, NEXTOK_STATUS_BAD_INPUT);
+    } else if (nt_team_leader() && token < 0) {
+        row->runs = false;
+        row->status = 0;
+    }
+    return token >= 0 && token < job->vocab ? (int32_t)token : -1;
+}
+
 /* `row` is memory that the team shares. `repeated`: another row has this slot, and one appends. */
 NT_INLINE void nt_run_request(nt_work *work, nt_row *row, const nt_job *job, int32_t request,
                               int64_t slot_id, bool repeated) {
-    nt_walk walk = nt_begin_walk(job, request);
-    int32_t token = -1;
-    do {
-        const int64_t proposal = nt_proposal(job, &walk);
+    const nt_at at = NT_RARELY(job->inner > 1)
+                         ? nt_row_at(request / job->inner, request % job->inner)
+                         : nt_row_at(request, 0);
+    uint32_t status = 0;
+    if (NT_RARELY(job->task == NT_VERIFY)) {
+        status = nt_verify_request(work, row, job, request, slot_id, repeated);
+    } else {
+        const nt_place place = {at, at, at};
+        nt_fetch_state(job, slot_id, row);
         if (nt_team_leader()) {
-            nt_set_up_row(job, &walk, slot_id, repeated, proposal, row);
+            nt_admit(job, &place, slot_id, repeated, row);
         }
-        nt_team_sync();
-        if (job->task == NT_VERIFY && row->runs && walk.node + 1 < walk.tree.count) {
-            nt_expect_logits(job, nt_row_after(&job->drafts, walk.tree, walk.node + 1));
-        }
-        token = nt_run_row(work, row, job, &walk, proposal);
-    } while (job->task == NT_VERIFY && nt_follow_draft(job, row, &walk, token));
+        const int32_t scored =
+            NT_RARELY(job->task == NT_SCORE) ? nt_set_up_score(job, at, row) : -1;
+        status = nt_run_row(work, row, job, at, scored).status;
+    }
     if (nt_crew_leader()) {
-        nt_put_integer(&job->status, walk.place.request, 0, (int32_t)walk.status);
+        nt_put_integer(&job->status, at, 0, (int32_t)status);
     }
 }
 

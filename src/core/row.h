@@ -96,7 +96,7 @@ NT_INLINE uint32_t nt_logit_status(float logit) {
 }
 
 /* The value of a touched token whose plain value is finite. */
-NT_OUTLINE float nt_noted_value(const nt_row *row, nt_view view, int32_t token, float plain) {
+NT_LEAF float nt_noted_value(const nt_row *row, nt_view view, int32_t token, float plain) {
     const nt_tally tally = nt_notes_tally(row->slot.notes, token);
     if (nt_tally_bans(tally, view)) {
         return -INFINITY;
@@ -105,12 +105,15 @@ NT_OUTLINE float nt_noted_value(const nt_row *row, nt_view view, int32_t token, 
 }
 
 /* A token's value from scratch; -inf if it is banned. */
-NT_INLINE float nt_token_value(const nt_row *row, nt_view view, int32_t token) {
-    const float logit = nt_load_element(row->logits, row->dtype, token);
+NT_INLINE float nt_logit_value(const nt_row *row, nt_view view, int32_t token, float logit) {
     const bool allowed = nt_allowed_word(row, view, token / NT_BLOCK) & nt_token_bit(token);
     const bool touched = nt_touched_word(row, view, token / NT_BLOCK) & nt_token_bit(token);
     const float plain = allowed ? nt_plain_value(row, view, logit) : -INFINITY;
     return touched && plain > -INFINITY ? nt_noted_value(row, view, token, plain) : plain;
+}
+
+NT_INLINE float nt_token_value(const nt_row *row, nt_view view, int32_t token) {
+    return nt_logit_value(row, view, token, nt_load_element(row->logits, row->dtype, token));
 }
 
 /* How far an edit can raise a value in this view. An edit that lowers a value leaves a bound on the
@@ -138,14 +141,8 @@ NT_INLINE int32_t nt_raise_count(const nt_row *row, nt_view view) {
     return most > 0.0F ? row->state.rules.bias_count : 0;
 }
 
-/* The token at such a place, or -1, and in *bound a bound on its value, which is not NaN or +inf.
- */
-NT_INLINE int32_t nt_raise(const nt_row *row, nt_view view, int32_t place, float *bound) {
-    if (nt_most_raised(row, view) == INFINITY) {
-        const int32_t token = nt_note_token(row->slot.notes.table[place]);
-        *bound = token < 0 ? -INFINITY : nt_token_value(row, view, token);
-        return token;
-    }
+/* nt_raise, where the places are the biases. */
+NT_INLINE int32_t nt_raise_by_bias(const nt_row *row, nt_view view, int32_t place, float *bound) {
     /* The other edits only lower, and rounding is monotonic, so they need not be looked up. */
     const nextok_bias bias = row->slot.bias[place];
     if (!(bias.value > 0.0F)) {
@@ -158,9 +155,19 @@ NT_INLINE int32_t nt_raise(const nt_row *row, nt_view view, int32_t place, float
     return allowed && fabsf(logit) < INFINITY ? bias.token : -1;
 }
 
+/* The token at such a place, or -1, and in *bound a bound on its value, which is not NaN or +inf.
+ */
+NT_INLINE int32_t nt_raise(const nt_row *row, nt_view view, int32_t place, float *bound) {
+    if (nt_most_raised(row, view) != INFINITY) {
+        return nt_raise_by_bias(row, view, place, bound);
+    }
+    const int32_t token = nt_note_token(row->slot.notes.table[place]);
+    *bound = token < 0 ? -INFINITY : nt_token_value(row, view, token);
+    return token;
+}
+
 /* Bounds the plain values of a block that may hold a NaN or +inf, and adds its flags to *status. */
-NT_OUTLINE float nt_inspect_block(const nt_row *row, nt_view view, int32_t block,
-                                  uint32_t *status) {
+NT_LEAF float nt_inspect_block(const nt_row *row, nt_view view, int32_t block, uint32_t *status) {
     const int32_t end = NT_MIN((block + 1) * NT_BLOCK, row->vocab);
     const uint32_t allowed = nt_allowed_word(row, view, block);
     const uint32_t touched = nt_touched_word(row, view, block);

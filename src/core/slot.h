@@ -121,13 +121,14 @@ NT_INLINE void nt_set_position(const nt_slot *slot, nt_state *state, int64_t pos
     state->oldest = NT_MIN(oldest, position);
 }
 
-/* These two are for one thread. `state` is its copy of the slot's; both are brought up to date. */
+/* For one thread, as is nt_pop. `state` is its copy of the slot's; both are brought up to date. */
 NT_INLINE void nt_push(const nt_slot *slot, nt_state *state, int32_t token) {
     const int64_t index = state->position;
-    const int64_t was_counted = nt_first_counted(state);
+    const bool counts = state->rules.editing.counts_output;
+    const int64_t was_counted = counts ? nt_first_counted(state) : 0;
     nt_set_position(slot, state, index + 1);
-    if (state->rules.editing.counts_output) {
-        if (nt_first_counted(state) > was_counted) {
+    if (counts) {
+        if (NT_RARELY(nt_first_counted(state) > was_counted)) {
             nt_count_out(slot, was_counted); /* before the new token takes its place in the ring */
         }
         nt_notes_add(slot->notes, token, NT_NOTE_OUTPUT, 1);

@@ -38,11 +38,14 @@ template <int DTYPE> NT_INLINE nt_chunk<DTYPE> nt_banned_chunk(void) {
     return chunk;
 }
 
-template <int DTYPE> NT_INLINE nt_chunk<DTYPE> nt_load_aligned_chunk(const char *address) {
+/* A `streamed` chunk is the first to leave the caches, which so keep the code and the slots. */
+template <int DTYPE>
+NT_INLINE nt_chunk<DTYPE> nt_load_aligned_chunk(const char *address, bool streamed) {
     nt_chunk<DTYPE> chunk;
     NT_UNROLL
     for (int32_t i = 0; i < chunk.WORDS; i += 4) {
-        const uint4 words = __ldca((const uint4 *)address + i / 4);
+        const uint4 *source = (const uint4 *)address + i / 4;
+        const uint4 words = streamed ? __ldcs(source) : __ldg(source);
         chunk.words[i] = words.x;
         chunk.words[i + 1] = words.y;
         chunk.words[i + 2] = words.z;
@@ -56,7 +59,7 @@ template <int DTYPE> NT_INLINE nt_chunk<DTYPE> nt_load_chunk_by_words(const char
     nt_chunk<DTYPE> chunk;
     NT_UNROLL
     for (int32_t i = 0; i < chunk.WORDS; i++) {
-        chunk.words[i] = __ldca((const uint32_t *)address + i);
+        chunk.words[i] = __ldg((const uint32_t *)address + i);
     }
     return chunk;
 }
@@ -64,12 +67,11 @@ template <int DTYPE> NT_INLINE nt_chunk<DTYPE> nt_load_chunk_by_words(const char
 /* For 16-bit elements that straddle words. It reads nothing outside the chunk. */
 template <int DTYPE> NT_INLINE nt_chunk<DTYPE> nt_load_straddling_chunk(const char *address) {
     nt_chunk<DTYPE> chunk = nt_banned_chunk<DTYPE>();
-    uint32_t previous = (uint32_t)__ldca((const uint16_t *)address) << 16;
+    uint32_t previous = (uint32_t)__ldg((const uint16_t *)address) << 16;
     NT_UNROLL
     for (int32_t i = 0; i < 4; i++) {
         const char *next = address + 2 + 4 * i;
-        const uint32_t word =
-            i < 3 ? __ldca((const uint32_t *)next) : __ldca((const uint16_t *)next);
+        const uint32_t word = i < 3 ? __ldg((const uint32_t *)next) : __ldg((const uint16_t *)next);
         chunk.words[i] = __funnelshift_r(previous, word, 16);
         previous = word;
     }
@@ -83,44 +85,54 @@ NT_INLINE nt_chunk<DTYPE> nt_load_short_chunk(const char *address, int32_t count
     NT_UNROLL
     for (int32_t i = 0; i < NT_CHUNK - 1; i++) {
         if (i < count && DTYPE == NEXTOK_F32) {
-            chunk.words[i % chunk.WORDS] = __ldca((const uint32_t *)address + i);
+            chunk.words[i % chunk.WORDS] = __ldg((const uint32_t *)address + i);
         } else if (i < count) {
-            const uint32_t half = __ldca((const uint16_t *)address + i);
+            const uint32_t half = __ldg((const uint16_t *)address + i);
             chunk.words[i / 2] = __byte_perm(chunk.words[i / 2], half, i % 2 ? 0x5410 : 0x3254);
         }
     }
     return chunk;
 }
 
-/* Loads COUNT chunks that are `step` tokens apart, all in flight at once. Past the row they are
- * -inf. */
+template <int DTYPE>
+NT_INLINE nt_chunk<DTYPE> nt_load_any_chunk(const void *row, int32_t vocab, int32_t first) {
+    const char *address = nt_chunk_address<DTYPE>(row, first);
+    if (!NT_RARELY(first + NT_CHUNK > vocab || !nt_is_aligned(row, 16))) {
+        return nt_load_aligned_chunk<DTYPE>(address, false);
+    }
+    if (first + NT_CHUNK > vocab) {
+        return first < vocab ? nt_load_short_chunk<DTYPE>(address, vocab - first)
+                             : nt_banned_chunk<DTYPE>();
+    }
+    return DTYPE == NEXTOK_F32 || nt_is_aligned(row, 4) ? nt_load_chunk_by_words<DTYPE>(address)
+                                                        : nt_load_straddling_chunk<DTYPE>(address);
+}
+
+/* Loads COUNT chunks that are `step` tokens apart, all in flight at once. `whole` says that all are
+ * inside the row. */
 template <int DTYPE, int COUNT>
 NT_INLINE void nt_load_chunks(const void *row, int32_t vocab, int32_t first, int32_t step,
-                              nt_chunk<DTYPE> *chunks) {
+                              bool whole, nt_chunk<DTYPE> *chunks) {
+    const char *address = nt_chunk_address<DTYPE>(row, first);
 #define NT_LOAD_EACH(load)                                                                         \
     NT_UNROLL for (int32_t i = 0; i < COUNT; i++) {                                                \
-        chunks[i] = first + i * step + NT_CHUNK <= vocab                                           \
-                        ? load<DTYPE>(nt_chunk_address<DTYPE>(row, first + i * step))              \
-                        : nt_banned_chunk<DTYPE>();                                                \
+        chunks[i] = load;                                                                          \
     }
-    if (nt_is_aligned(row, 16)) {
-        NT_LOAD_EACH(nt_load_aligned_chunk)
+    const int32_t apart = step * nt_element_size(DTYPE);
+    if (!NT_RARELY(!whole || !nt_is_aligned(row, 16))) {
+        NT_LOAD_EACH(nt_load_aligned_chunk<DTYPE>(address + i * apart, true))
+    } else if (vocab % NT_CHUNK == 0 && nt_is_aligned(row, 16)) {
+        NT_LOAD_EACH(first + i * step < vocab
+                         ? nt_load_aligned_chunk<DTYPE>(address + i * apart, true)
+                         : nt_banned_chunk<DTYPE>())
+    } else if (!whole) {
+        NT_LOAD_EACH(nt_load_any_chunk<DTYPE>(row, vocab, first + i * step))
     } else if (DTYPE == NEXTOK_F32 || nt_is_aligned(row, 4)) {
-        NT_LOAD_EACH(nt_load_chunk_by_words)
+        NT_LOAD_EACH(nt_load_chunk_by_words<DTYPE>(address + i * apart))
     } else {
-        NT_LOAD_EACH(nt_load_straddling_chunk)
+        NT_LOAD_EACH(nt_load_straddling_chunk<DTYPE>(address + i * apart))
     }
 #undef NT_LOAD_EACH
-    const int32_t last = vocab & -NT_CHUNK;
-    if (last != vocab && last >= first && last < first + COUNT * step &&
-        (last - first) % step == 0) {
-        const nt_chunk<DTYPE> cut_short =
-            nt_load_short_chunk<DTYPE>(nt_chunk_address<DTYPE>(row, last), vocab - last);
-        NT_UNROLL
-        for (int32_t i = 0; i < COUNT; i++) {
-            chunks[i] = first + i * step == last ? cut_short : chunks[i];
-        }
-    }
 }
 
 template <int DTYPE> NT_INLINE float nt_chunk_value(const nt_chunk<DTYPE> *chunk, int32_t i) {
@@ -185,8 +197,7 @@ template <int DTYPE> NT_INLINE float nt_chunk_max(nt_chunk<DTYPE> chunk) {
 
 template <int DTYPE>
 NT_INLINE void nt_load_values(const void *row, int32_t vocab, int32_t first, float *values) {
-    nt_chunk<DTYPE> chunk;
-    nt_load_chunks<DTYPE, 1>(row, vocab, first, NT_CHUNK, &chunk);
+    const nt_chunk<DTYPE> chunk = nt_load_any_chunk<DTYPE>(row, vocab, first);
     NT_UNROLL
     for (int32_t i = 0; i < NT_CHUNK; i++) {
         values[i] = nt_chunk_value(&chunk, i);

@@ -1,27 +1,33 @@
 /* The step's one kernel. A crew takes a request: a single team when the rows alone fill the device,
  * and a cluster of up to 16 when they do not. */
+#include "cuda/primitives.cuh"
+
 #include "cuda/launch.h"
-#include "cuda/race.cuh"
-#include "cuda/reduce.cuh"
-#include "cuda/search.cuh"
-#include "cuda/summarise.cuh"
 #include "step/step.h"
 
 #define TEAMS_PER_PROCESSOR 2
-#define CACHE_LINE 128
 
 /* A team with fewer tiles than this saves less by its share than the barriers cost. */
 #define FEWEST_TILES 4
 
-/* Starts to fetch this team's first `tiles` tiles of a row. */
+/* Starts to fetch this team's first `tiles` tiles of a row into L2, but for their unaligned ends.
+ */
 NT_INLINE void prefetch_tiles(const nt_job *job, const char *logits, int32_t tiles) {
-    const int32_t line_log2 = job->logits.dtype == NEXTOK_F32 ? 5 : 6; /* in tokens */
-    NT_TEAM_FOR(line, tiles * NT_TILE >> line_log2) {
-        const int32_t token = nt_global_block((line << line_log2) / NT_BLOCK) * NT_BLOCK;
-        if (token < job->vocab) {
-            nt_prefetch(logits + (token >> line_log2) * CACHE_LINE);
+#if NT_HAS_CLUSTERS
+    const int32_t size = nt_element_size(job->logits.dtype);
+    NT_TEAM_FOR(tile, tiles) {
+        const int32_t token = nt_global_block(tile * NT_BLOCK) * NT_BLOCK;
+        const uint64_t start = ((uint64_t)logits + (uint64_t)(token * size) + 15) & ~(uint64_t)15;
+        const int32_t bytes = (NT_MIN(NT_TILE * size, (job->vocab - token) * size - 16)) & -16;
+        if (bytes > 0) {
+            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(start), "r"(bytes));
         }
     }
+#else
+    (void)job;
+    (void)logits;
+    (void)tiles;
+#endif
 }
 
 NT_INLINE int32_t own_tiles(const nt_job *job) {
@@ -37,11 +43,7 @@ NT_INLINE void nt_expect_logits(const nt_job *job, nt_at source) {
     }
 }
 
-/* Every team scans the call's slots for its own. Claiming a slot with an atomic would be a race. */
-NT_INLINE bool is_repeated(const nt_job *job, int32_t request, int64_t id) {
-    if (!job->may_append || job->requests == 1) {
-        return false;
-    }
+NT_OUTLINE bool shares_with_appender(const nt_job *job, int32_t request, int64_t id) {
     bool repeated = false;
     NT_TEAM_FOR(other, job->requests) {
         if (other != request && nt_integer(&job->slot_ids, nt_row_at(other, 0)) == id) {
@@ -52,44 +54,81 @@ NT_INLINE bool is_repeated(const nt_job *job, int32_t request, int64_t id) {
     return nt_team_any(repeated);
 }
 
-static __global__ void __launch_bounds__(NT_TEAM_SIZE, TEAMS_PER_PROCESSOR)
-    nt_step_kernel(const nt_summary_layout layout, const __grid_constant__ nt_job job) {
+/* Every team scans the call's slots for its own. Claiming a slot with an atomic would be a race. */
+NT_INLINE bool is_repeated(const nt_job *job, int32_t request, int64_t id) {
+    if (!job->may_append || job->requests == 1) {
+        return false;
+    }
+
+    int32_t sharers = 0; /* at least those rows: the low word of an id is enough to rule most out */
+    NT_NO_UNROLL
+    for (int32_t base = nt_team_rank(); base < job->requests; base += 8 * NT_TEAM_SIZE) {
+        NT_UNROLL
+        for (int32_t i = 0; i < 8; i++) {
+            const int32_t other = base + i * NT_TEAM_SIZE;
+            const int32_t *word = (const int32_t *)nt_entry(&job->slot_ids, nt_row_at(other, 0));
+            sharers += (other < job->requests ? *word : ~(int32_t)id) == (int32_t)id;
+        }
+    }
+
+    return NT_RARELY(__reduce_add_sync(NT_ALL_LANES, sharers) > 1) &&
+           shares_with_appender(job, request, id);
+}
+
+/* Gets the logits on their way before the slot is known. Where the job alone says what to read, the
+ * pass starts, and is cancelled if the slot needs another kind. */
+NT_INLINE void start_early(nt_work *work, const nt_job *job, int32_t request, bool streams) {
+    const nt_at at = nt_row_at(request, 0);
+    if (!streams) {
+        if (job->task != NT_VERIFY && job->inner == 1 &&
+            !(job->has_extras && nt_given(&job->logits_rows))) {
+            prefetch_tiles(job, nt_entry(&job->logits, at), NT_WORKER_WARPS);
+        }
+        return;
+    }
+    const uint32_t *mask = nt_given(&job->mask) ? (const uint32_t *)nt_entry(&job->mask, at) : NULL;
+    nt_start_pass(work, {nt_entry(&job->logits, at), mask, NULL, job->mask.width, job->vocab,
+                         job->wants_raw ? NT_WISH_RAW : NT_WISH_NOTHING, NT_LOG2E});
+}
+
+static __global__ void __launch_bounds__(NT_THREADS, TEAMS_PER_PROCESSOR)
+    nt_step_kernel(const nt_summary_layout layout, const bool streams_early,
+                   const __grid_constant__ nt_job job) {
     __shared__ nt_work work;
+    nt_announce_team();
+    /* The shuffle shows the compiler that a warp goes one way as a whole. */
+    if (__shfl_sync(NT_ALL_LANES, threadIdx.x / NT_WARP, 0) > 0) {
+        NT_WITH_DTYPE(job.logits.dtype, nt_serve, &work);
+        return;
+    }
     const int32_t request = (int32_t)blockIdx.x;
     if (nt_team_leader()) {
         work.layout = layout;
         work.tiles = own_tiles(&job);
-        work.team_found = 0;
-        work.exchange.turn = 0;
+        work.streaming = streams_early;
+        work.cancelled = 0;
+        nt_mail.turn = 0;
+        nt_mail.found = 0;
     }
 #if NT_HAS_CLUSTERS
-    /* No team may write to another before that one has started. */
-    if (nt_crew_teams() > 1) {
-        __cluster_barrier_arrive_relaxed();
-    }
     cudaGridDependencySynchronize();
 #endif
-    /* The logits can be on their way while the slot is looked up. */
-    if (job.task != NT_VERIFY && job.inner == 1 &&
-        !(job.has_extras && nt_given(&job.logits_rows))) {
-        prefetch_tiles(&job, nt_entry(&job.logits, nt_row_at(request, 0)), NT_TEAM_WARPS);
-    }
+    start_early(&work, &job, request, streams_early);
     const int64_t id = job.has_slots ? nt_integer(&job.slot_ids, nt_row_at(request, 0)) : -1;
     const bool repeated = is_repeated(&job, request, id);
-#if NT_HAS_CLUSTERS
-    if (nt_crew_teams() > 1) {
-        __cluster_barrier_wait();
-    }
-#endif
+    nt_await_crew();
     nt_run_request(&work, &work.row, &job, request, id, repeated);
+    if (NT_RARELY(work.streaming)) { /* the row did not run */
+        nt_cancel_pass(&work);
+    }
+    nt_order_chore(&work, NT_CHORE_LEAVE);
 }
 
 /* Returns the bytes that the layout takes. */
 static int32_t lay_out_summary(const nt_job *job, int32_t teams, int32_t budget,
                                nt_summary_layout *layout) {
     const int32_t tiles = NT_CEIL_DIV(NT_CEIL_DIV(job->vocab, NT_TILE), teams);
-    const bool raw = job->wants_logprobs && job->logprobs_mode == NEXTOK_LOGPROBS_RAW &&
-                     (job->has_slots || job->mask.dtype != NEXTOK_ABSENT);
+    const bool raw = job->wants_raw && (job->has_slots || job->mask.dtype != NEXTOK_ABSENT);
     for (layout->shift = 0;; layout->shift++) {
         const int32_t bounds = NT_ROUND_UP(NT_CEIL_DIV(tiles * NT_BLOCK, 1 << layout->shift), 4);
         layout->raw_bounds_at = bounds;
@@ -115,7 +154,7 @@ static int32_t choose_teams(const nt_device_limits *limits, const nt_job *job) {
 static cudaLaunchConfig_t configure(int32_t requests, int32_t teams, int32_t bytes,
                                     cudaLaunchAttribute *attributes) {
     cudaLaunchConfig_t config = {
-        dim3(requests, teams), dim3(NT_TEAM_SIZE), (size_t)bytes, NULL, attributes, 0};
+        dim3(requests, teams), dim3(NT_THREADS), (size_t)bytes, NULL, attributes, 0};
     if (teams > 1) {
         attributes[0].id = cudaLaunchAttributeClusterDimension;
         attributes[0].val.clusterDim = {1, (unsigned)teams, 1};
@@ -137,7 +176,10 @@ cudaError_t nt_launch_job(const nt_device_limits *limits, const nt_job *job, cud
         attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
         attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
     }
-    void *arguments[] = {&layout, (void *)job};
+    bool streams_early = job->task != NT_VERIFY && job->inner == 1 &&
+                         job->logits_rows.dtype == NEXTOK_ABSENT &&
+                         job->mask_rows.dtype == NEXTOK_ABSENT;
+    void *arguments[] = {&layout, &streams_early, (void *)job};
     return cudaLaunchKernelExC(&config, (const void *)nt_step_kernel, arguments);
 }
 

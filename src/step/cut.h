@@ -16,36 +16,62 @@ NT_INLINE void nt_cut_min_p(nt_work *work, nt_kept *kept) {
     nt_keep_down_to(work, kept, nt_window_at_least(kept->window, floor).low);
 }
 
-NT_INLINE void nt_cut_top_p(nt_work *work, nt_kept *kept) {
+NT_OUTLINE nt_kept nt_cut_top_p(nt_work *work, nt_kept kept) {
     const nt_sampling *sampling = &work->row.state.rules.sampling;
-    const nt_measure mass = nt_kept_mass(work, kept, sampling->cut_temperature);
-    const uint64_t goal = nt_nucleus_mass(sampling->top_p, nt_kept_sum(work, kept, mass));
-    if (kept->listed) {
-        nt_keep_listed(work, kept, nt_list_reaching(&work->list, kept->listed, goal));
-    } else {
-        *kept = nt_keep_until(work, *kept, mass, goal, NT_NUCLEUS_GUESS);
+    const nt_measure mass = nt_kept_mass(work, &kept, sampling->cut_temperature);
+    const uint64_t goal = nt_nucleus_mass(sampling->top_p, nt_kept_sum(work, &kept, mass));
+    if (!kept.listed) {
+        return nt_keep_until(work, kept, mass, goal, NT_NUCLEUS_GUESS);
     }
+    nt_keep_listed(work, &kept, nt_list_reaching(&work->list, kept.listed, goal));
+    return kept;
 }
 
-/* Makes the cuts of `plan`, and stops early if the row is empty.
- *
- * Finding top-p's end in a whole row takes its total mass, which a draw can mostly do without. So
- * if `deferred` is given, such a cut is left out, and *deferred becomes the window that it applies
- * to. The cuts after it keep a count or a ratio to the first token, so they commute with it. */
-NT_INLINE void nt_make_cuts(nt_work *work, nt_kept *kept, nt_plan plan, nt_window *deferred) {
+/* A cut that a draw can check its winner against for less than it costs to find the cut's end. */
+typedef struct nt_deferred {
+    nt_window window; /* that it applies to */
+    uint32_t cut;     /* NT_TOP_P, NT_TOP_K, or 0 for none */
+} nt_deferred;
+
+/* Listing more tokens than this costs more than counting those before a winner. */
+#define NT_LARGEST_LISTED_K 128
+
+/* Whether top-k is the first cut, or comes after min-p, with which it commutes. */
+NT_INLINE bool nt_top_k_leads(nt_plan plan) {
+    return NT_PLAN_STEP(NT_PLAN_STEP(plan) == NT_MIN_P ? NT_PLAN_REST(plan) : plan) == NT_TOP_K;
+}
+
+/* Top-k can wait unless top-p comes later and needs its mass. */
+NT_INLINE bool nt_top_k_can_wait(const nt_sampling *sampling, nt_plan rest) {
+    return sampling->top_k > NT_LARGEST_LISTED_K && !nt_plan_has(rest, NT_TOP_P);
+}
+
+/* Makes the cuts of `plan`, and stops early if the row is empty. With `defers`, one cut may be left
+ * out and returned. Those after it keep a count or a ratio to the first token, so they commute with
+ * it. */
+NT_INLINE nt_deferred nt_make_cuts(nt_work *work, nt_kept *kept, nt_plan plan, bool defers) {
+    const nt_sampling *sampling = &work->row.state.rules.sampling;
+    nt_deferred deferred = {{0, 0}, 0};
+    NT_NO_UNROLL
     for (; plan; plan = NT_PLAN_REST(plan)) {
-        if (NT_PLAN_STEP(plan) == NT_TOP_K) {
-            nt_keep_count(work, kept, work->row.state.rules.sampling.top_k);
+        const uint32_t cut = NT_PLAN_STEP(plan);
+        const bool can_wait =
+            cut == NT_TOP_K ? nt_top_k_can_wait(sampling, NT_PLAN_REST(plan)) : cut == NT_TOP_P;
+        const bool waits = can_wait && defers && !deferred.cut && !kept->listed;
+        if (cut == NT_TOP_K && !waits) {
+            *kept = nt_keep_count(work, *kept, sampling->top_k);
         } else if (!nt_find_first(work, kept)) {
-            return;
-        } else if (NT_PLAN_STEP(plan) == NT_MIN_P) {
-            nt_cut_min_p(work, kept);
-        } else if (deferred && !kept->listed) {
-            *deferred = kept->window;
+            break;
+        } else if (waits) {
+            deferred.window = kept->window;
+            deferred.cut = cut;
+        } else if (cut == NT_TOP_P) {
+            *kept = nt_cut_top_p(work, *kept);
         } else {
-            nt_cut_top_p(work, kept);
+            nt_cut_min_p(work, kept);
         }
     }
+    return deferred;
 }
 
 #endif

@@ -45,6 +45,12 @@ typedef struct nt_range {
 
 typedef struct nt_work nt_work;
 
+/* How many leading tokens to look among for `count`. Penalties tend to hit just those, which the
+ * summary cannot know. */
+NT_INLINE int32_t nt_guess_for(const nt_row *row, nt_view view, int32_t count) {
+    return (view & NT_VIEW_BANS) && row->touched ? count + count / 4 + 24 : count;
+}
+
 /* Reads the row. The summary then serves this view, and the same view without edits. */
 NT_INLINE void nt_summarise(nt_work *work, nt_view view, nt_wish wish);
 
@@ -75,13 +81,21 @@ NT_OUTLINE void nt_write_values(nt_work *work, nt_view view, nt_window window,
                                 nt_rendering rendering, void *values, int32_t dtype);
 NT_OUTLINE void nt_write_mask(nt_work *work, nt_view view, nt_window window, uint32_t *mask);
 
-/* The next two are shortcuts, which a back end may decline by returning false. */
+/* The rest are shortcuts, which a back end may decline by returning false. */
 
 /* A narrow range that holds the mass of all live tokens. */
-NT_INLINE bool nt_estimate_mass(nt_work *work, nt_measure mass, nt_range *range);
+NT_INLINE bool nt_estimate_mass(nt_work *work, nt_view view, nt_measure mass, nt_range *range);
 
 /* The softmax of raw logits that hold no NaN or +inf; the summary then serves the raw view too. For
  * a given row it must decline always or never, and give the same bits whatever the crew. */
 NT_INLINE bool nt_raw_softmax(nt_work *work, nt_softmax *softmax);
+
+/* The row's plain draw under all of its cuts, where top-k is the first of them to need a total. */
+NT_INLINE bool nt_draw_top_k_at_once(nt_work *work, nt_view view, nt_key *winner);
+
+/* nt_raw_softmax, and with it lists some leading raw tokens: *listed of them, at least `count`
+ * unless that is all there are. */
+NT_INLINE bool nt_list_raw_at_once(nt_work *work, int32_t count, nt_softmax *softmax,
+                                   int32_t *listed);
 
 #endif

@@ -36,7 +36,7 @@ NT_INLINE void nt_report_values(nt_work *work, const nt_kept *kept, const nt_job
 NT_OUTLINE nt_kept nt_keep_all_afresh(nt_work *work, nt_view view) {
     for (;; view = nt_infinite_view(view)) {
         nt_kept all = nt_keep_all(work, view);
-        nt_crew_sync();
+
         nt_summarise(work, view, NT_WISH_NOTHING);
         nt_find_first(work, &all);
         if ((view & NT_VIEW_INFINITE) || !(nt_found(work) & NEXTOK_STATUS_INF)) {
@@ -66,47 +66,63 @@ NT_INLINE nt_softmax nt_described(nt_work *work, nt_kept *kept, int32_t mode) {
     return nt_kept_softmax(work, kept, temperature);
 }
 
-/* Lists the first n tokens, and writes them out. */
-NT_INLINE void nt_report_top(nt_work *work, nt_kept *top, nt_softmax softmax,
-                             const nt_outputs *outputs, nt_at at) {
-    nt_keep_count(work, top, outputs->top_tokens.width);
-    NT_CREW_FOR(i, top->listed) {
-        const nt_key key = work->list.keys[i];
-        nt_put_integer(&outputs->top_tokens, at, i, nt_key_token(key));
-        nt_put_real(&outputs->top_logprobs, at, i, nt_logprob(softmax, nt_key_value(key)));
+/* Writes the logprobs and the rank. The list starts with `listed` tokens of the kept window, which
+ * are at least the top n, or all that it has.  */
+NT_INLINE void nt_write_logprobs(nt_work *work, nt_view view, nt_window window, int32_t listed,
+                                 nt_softmax softmax, int32_t token, const nt_outputs *outputs,
+                                 nt_at at) {
+    const nt_key key = nt_make_key(nt_token_value(&work->row, view, token), token);
+    const bool counts = nt_in_window(window, key);
+    const int32_t shown = NT_MIN(listed, outputs->top_tokens.width);
+    NT_CREW_FOR(i, shown) {
+        nt_put_integer(&outputs->top_tokens, at, i, nt_key_token(work->list.keys[i]));
+        nt_put_real(&outputs->top_logprobs, at, i,
+                    nt_logprob(softmax, nt_key_value(work->list.keys[i])));
     }
-    nt_blank_top(outputs, at, top->listed);
+    nt_blank_top(outputs, at, shown);
+    uint64_t before =
+        counts ? (uint64_t)nt_list_down_to(&work->list, listed, key + 1) : (uint64_t)listed;
+    if (NT_RARELY(before == (uint64_t)listed && nt_given(&outputs->rank))) {
+        before =
+            nt_sum(work, view, counts ? nt_window_before(window, key) : window, nt_count_measure());
+    }
+    if (nt_crew_leader()) {
+        nt_put_real(&outputs->logprob, at, 0,
+                    counts ? nt_logprob(softmax, nt_key_value(key)) : -INFINITY);
+        nt_put_integer(&outputs->rank, at, 0, (int32_t)before + 1);
+    }
 }
 
 NT_INLINE void nt_report_logprobs(nt_work *work, nt_kept kept, int32_t token, const nt_job *job,
                                   nt_at at) {
     const nt_outputs *outputs = &job->outputs;
     const nt_softmax softmax = nt_described(work, &kept, job->logprobs_mode);
-    const nt_key key = nt_make_key(nt_token_value(&work->row, kept.view, token), token);
-    const bool counts = nt_in_window(kept.window, key);
-    uint64_t moment = 0;
     if (nt_given(&outputs->entropy)) {
         nt_measure measure = softmax.mass;
         measure.kind = NT_MOMENT;
-        moment = nt_kept_sum(work, &kept, measure);
+        const uint64_t moment = nt_kept_sum(work, &kept, measure);
+        if (nt_crew_leader()) {
+            nt_put_real(&outputs->entropy, at, 0, nt_entropy(softmax, moment));
+        }
     }
-    nt_kept top = kept;
-    if (outputs->top_tokens.width > 0) {
-        nt_report_top(work, &top, softmax, outputs, at);
+    const int32_t width = outputs->top_tokens.width;
+    const int32_t listed =
+        width > 0 && !kept.listed ? nt_keep_count(work, kept, width).listed : kept.listed;
+    nt_write_logprobs(work, kept.view, kept.window, listed, softmax, token, outputs, at);
+}
+
+/* The usual report, where the back end has a shortcut for it. */
+NT_INLINE bool nt_report_raw_at_once(nt_work *work, int32_t token, const nt_job *job, nt_at at) {
+    const nt_outputs *outputs = &job->outputs;
+    nt_softmax softmax;
+    int32_t listed = 0;
+    if (!job->wants_raw || job->wants_kept || nt_given(&outputs->entropy) ||
+        !nt_list_raw_at_once(work, outputs->top_tokens.width, &softmax, &listed)) {
+        return false;
     }
-    uint64_t before = 0;
-    if (counts && top.listed && key >= top.window.low) {
-        before = (uint64_t)nt_list_down_to(&work->list, top.listed, key + 1);
-    } else if (nt_given(&outputs->rank)) {
-        const nt_window earlier = counts ? nt_window_before(kept.window, key) : kept.window;
-        before = nt_sum(work, kept.view, earlier, nt_count_measure());
-    }
-    if (nt_crew_leader()) {
-        nt_put_real(&outputs->logprob, at, 0,
-                    counts ? nt_logprob(softmax, nt_key_value(key)) : -INFINITY);
-        nt_put_integer(&outputs->rank, at, 0, (int32_t)before + 1);
-        nt_put_real(&outputs->entropy, at, 0, nt_entropy(softmax, moment));
-    }
+    nt_write_logprobs(work, NT_VIEW_RAW, nt_live_window(&work->row), listed, softmax, token,
+                      outputs, at);
+    return true;
 }
 
 #endif

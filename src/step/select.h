@@ -27,6 +27,7 @@ NT_INLINE bool nt_find_first(nt_work *work, nt_kept *kept) {
 /* How many of the list's first `count` entries have a key of at least `low`. */
 NT_INLINE int32_t nt_list_down_to(const nt_list *list, int32_t count, nt_key low) {
     int32_t result = 0;
+    NT_NO_UNROLL
     for (int32_t base = 0; base < count; base += NT_TEAM_SIZE) {
         const int32_t i = base + nt_team_rank();
         result += nt_team_count(i < count && list->keys[i] >= low);
@@ -37,6 +38,7 @@ NT_INLINE int32_t nt_list_down_to(const nt_list *list, int32_t count, nt_key low
 /* Fills list->before and returns the total. */
 NT_OUTLINE uint64_t nt_weigh_list(nt_list *list, int32_t count, nt_measure measure) {
     uint64_t total = 0;
+    NT_NO_UNROLL
     for (int32_t base = 0; base < count; base += NT_TEAM_SIZE) {
         const int32_t i = base + nt_team_rank();
         const uint64_t mine = i < count ? nt_measure_of(measure, nt_key_value(list->keys[i])) : 0;
@@ -53,6 +55,7 @@ NT_OUTLINE uint64_t nt_weigh_list(nt_list *list, int32_t count, nt_measure measu
 /* How many entries of a weighed list have less than `goal` before them. */
 NT_INLINE int32_t nt_list_reaching(const nt_list *list, int32_t count, uint64_t goal) {
     int32_t result = 0;
+    NT_NO_UNROLL
     for (int32_t base = 0; base < count; base += NT_TEAM_SIZE) {
         const int32_t i = base + nt_team_rank();
         result += nt_team_count(i < count && list->before[i] < goal);
@@ -75,20 +78,29 @@ NT_INLINE void nt_keep_down_to(const nt_work *work, nt_kept *kept, nt_key low) {
     kept->listed = nt_list_down_to(&work->list, kept->listed, low);
 }
 
-/* Finds the bucket in which the running measure reaches `goal`; -1 if it never does. */
+NT_INLINE uint64_t nt_bucket_measure(const nt_histogram *histogram, nt_measure measure,
+                                     int32_t bucket) {
+    return measure.kind == NT_COUNT ? histogram->counts[bucket] : histogram->measures[bucket];
+}
+
+/* Finds the bucket in which the running measure reaches `goal`; -1 if it never does. Each thread
+ * takes a run of buckets, and sums it from a place of its own, which spares a GPU bank conflicts.
+ */
 NT_INLINE int32_t nt_choose_bucket(nt_histogram *histogram, nt_measure measure, uint64_t goal) {
+    const int32_t run = NT_BUCKETS / NT_TEAM_SIZE;
+    int32_t bucket = nt_team_rank() * run;
+    uint64_t mine = 0;
+    for (int32_t i = 0; i < run; i++) {
+        mine += nt_bucket_measure(histogram, measure, bucket + ((i + nt_team_rank()) & (run - 1)));
+    }
     uint64_t total = 0;
-    for (int32_t base = 0; base < NT_BUCKETS && total < goal; base += NT_TEAM_SIZE) {
-        const int32_t i = base + nt_team_rank();
-        const uint64_t mine =
-            measure.kind == NT_COUNT ? histogram->counts[i] : histogram->measures[i];
-        uint64_t added = 0;
-        const uint64_t before = total + nt_team_prefix(mine, &added);
-        if (before < goal && before + mine >= goal) {
-            histogram->chosen = i;
-            histogram->before_chosen = before;
+    uint64_t before = nt_team_prefix(mine, &total);
+    if (before < goal && before + mine >= goal) {
+        for (; before + nt_bucket_measure(histogram, measure, bucket) < goal; bucket++) {
+            before += nt_bucket_measure(histogram, measure, bucket);
         }
-        total += added;
+        histogram->chosen = bucket;
+        histogram->before_chosen = before;
     }
     nt_team_sync();
     return total < goal ? -1 : histogram->chosen;
@@ -98,6 +110,7 @@ NT_INLINE int32_t nt_choose_bucket(nt_histogram *histogram, nt_measure measure, 
  * radix selection: each pass narrows the keys 512-fold or more, until the rest fits the list. */
 NT_OUTLINE nt_key nt_select_by_radix(nt_work *work, nt_view view, nt_window window,
                                      nt_measure measure, uint64_t goal) {
+    window = nt_weighty_window(window, measure);
     for (uint32_t size = UINT32_MAX; size > NT_LIST_CAPACITY;) {
         const nt_window seen = nt_fill_histogram(work, view, window, measure);
         const int32_t bucket = nt_choose_bucket(&work->histogram, measure, goal);
@@ -127,45 +140,55 @@ NT_INLINE int32_t nt_select_in_list(nt_list *list, int32_t count, nt_measure mea
     return nt_weigh_list(list, count, measure) < goal ? 0 : nt_list_reaching(list, count, goal);
 }
 
-/* Keeps the tokens that have less than `goal` before them, in a window that is not listed. It looks
- * among the first `guess` tokens or so, and widens that while they fall short. */
+/* Keeps the tokens that have less than `goal` before them, in a window that is not listed, if they
+ * are among its first `guess` tokens or so. False if they are not. */
+NT_INLINE bool nt_try_keeping(nt_work *work, nt_kept *kept, nt_measure measure, uint64_t goal,
+                              int32_t guess) {
+    const nt_window leading =
+        nt_window_down_to(kept->window, nt_guess_floor(work, kept->view, guess));
+    const bool whole = leading.low == kept->window.low;
+    const int32_t count =
+        guess <= NT_LIST_CAPACITY * 3 / 4 ? nt_gather(work, kept->view, leading) : INT32_MAX;
+    if (NT_RARELY(count > NT_LIST_CAPACITY)) {
+        const nt_key last = nt_select_by_radix(work, kept->view, leading, measure, goal);
+        kept->window = nt_window_down_to(kept->window, last);
+        return last || whole;
+    }
+    const int32_t reached = nt_select_in_list(&work->list, count, measure, goal);
+    if (reached || whole) {
+        nt_keep_listed(work, kept, reached ? reached : count);
+    }
+    return reached || whole;
+}
+
+NT_INLINE int32_t nt_wider_guess(int32_t guess) {
+    return NT_MIN(guess, NEXTOK_MAX_VOCAB) * 8;
+}
+
+/* The same, widening the guess until it will do. */
 NT_OUTLINE nt_kept nt_keep_until(nt_work *work, nt_kept kept, nt_measure measure, uint64_t goal,
                                  int32_t guess) {
-    for (;; guess = NT_MIN(guess, NEXTOK_MAX_VOCAB) * 8) {
-        const nt_window leading =
-            nt_window_down_to(kept.window, nt_guess_floor(work, kept.view, guess));
-        const bool whole = leading.low == kept.window.low;
-        const int32_t count =
-            guess <= NT_LIST_CAPACITY * 3 / 4 ? nt_gather(work, kept.view, leading) : INT32_MAX;
-        if (count <= NT_LIST_CAPACITY) {
-            const int32_t reached = nt_select_in_list(&work->list, count, measure, goal);
-            if (reached || whole) {
-                nt_keep_listed(work, &kept, reached ? reached : count);
-                return kept;
-            }
-            continue;
-        }
-        const nt_key last =
-            nt_select_by_radix(work, kept.view, nt_weighty_window(leading, measure), measure, goal);
-        if (last || whole) {
-            kept.window = nt_window_down_to(kept.window, last);
-            return kept;
-        }
+    while (!nt_try_keeping(work, &kept, measure, goal, guess)) {
+        guess = nt_wider_guess(guess);
     }
+    return kept;
 }
 
 /* Keeps the first `count` tokens. If they fit the list, they end up listed. */
-NT_INLINE void nt_keep_count(nt_work *work, nt_kept *kept, int32_t count) {
-    if (kept->listed) {
-        nt_keep_listed(work, kept, NT_MIN(kept->listed, count));
-        return;
+NT_OUTLINE nt_kept nt_keep_count(nt_work *work, nt_kept kept, int32_t count) {
+    if (NT_RARELY(kept.listed)) {
+        nt_keep_listed(work, &kept, NT_MIN(kept.listed, count));
+        return kept;
     }
-    /* Penalties tend to hit the leading tokens, which the summary cannot know. */
-    const int32_t spare = (kept->view & NT_VIEW_BANS) && work->row.touched ? count / 4 + 24 : 0;
-    *kept = nt_keep_until(work, *kept, nt_count_measure(), (uint64_t)count, count + spare);
-    if (!kept->listed && count <= NT_LIST_CAPACITY) {
-        nt_keep_listed(work, kept, nt_gather(work, kept->view, kept->window));
+    const int32_t guess = nt_guess_for(&work->row, kept.view, count);
+    if (NT_RARELY(!nt_try_keeping(work, &kept, nt_count_measure(), (uint64_t)count, guess))) {
+        kept =
+            nt_keep_until(work, kept, nt_count_measure(), (uint64_t)count, nt_wider_guess(guess));
     }
+    if (NT_RARELY(!kept.listed && count <= NT_LIST_CAPACITY)) {
+        nt_keep_listed(work, &kept, nt_gather(work, kept.view, kept.window));
+    }
+    return kept;
 }
 
 /* The next two need the first token. */

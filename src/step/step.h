@@ -9,8 +9,9 @@
 /* What a job needs of one row. */
 typedef struct nt_needs {
     nt_plan cuts;
-    bool exact;      /* the kept set itself, and not just a draw from it */
-    bool draws;      /* a race */
+    bool exact; /* the kept set itself, and not just a draw from it */
+    bool draws; /* a race */
+    bool tests_draft;
     bool only_first; /* the kept set is the first token alone */
     nt_wish wish;
 } nt_needs;
@@ -21,12 +22,13 @@ NT_INLINE nt_needs nt_needs_of(const nt_job *job, const nt_row *row) {
     nt_needs needs;
     needs.exact = processes || job->wants_kept ||
                   (job->wants_logprobs && job->logprobs_mode == NEXTOK_LOGPROBS_PROCESSED) ||
-                  (job->task == NT_VERIFY && nt_given(&job->drafts.probs));
+                  job->tests_drafts;
+    needs.tests_draft = job->tests_drafts;
     needs.draws = !sampling->greedy && (job->task == NT_SAMPLE || job->task == NT_VERIFY);
     needs.only_first = sampling->greedy && (!processes || job->stage == NEXTOK_STAGE_PROBABILITIES);
     const bool cuts = processes ? job->stage != NEXTOK_STAGE_EDITED : needs.draws || needs.exact;
     needs.cuts = cuts && !needs.only_first ? sampling->cuts : 0;
-    if (job->wants_logprobs && job->logprobs_mode == NEXTOK_LOGPROBS_RAW) {
+    if (job->wants_raw) {
         needs.wish = NT_WISH_RAW;
     } else {
         const bool top_p_leads = NT_PLAN_STEP(needs.cuts) == NT_TOP_P;
@@ -35,67 +37,90 @@ NT_INLINE nt_needs nt_needs_of(const nt_job *job, const nt_row *row) {
     return needs;
 }
 
-/* Cuts the view and draws from it; without a draw, gives the first token. 0 if the view is empty.
- */
-NT_INLINE nt_key nt_choose(nt_work *work, nt_kept *kept, nt_needs needs, const nt_job *job,
-                           int32_t proposal) {
-    nt_window nucleus = {0, 0};
-    nt_make_cuts(work, kept, needs.cuts, needs.exact ? NULL : &nucleus);
-    if (nucleus.high) {
-        return nt_draw_in_nucleus(work, *kept, nucleus);
+/* One try at a row: what is kept, and the token chosen from it, or 0 if the view is empty. */
+typedef struct nt_choice {
+    nt_kept kept;
+    nt_key chosen;
+} nt_choice;
+
+/* Cuts a view that is summarised, and draws from it; without a draw, chooses the first token. */
+NT_INLINE nt_choice nt_choose(nt_work *work, nt_view view, nt_needs needs, int32_t proposal) {
+    nt_choice choice = {nt_keep_all(work, view), 0};
+    if (nt_top_k_leads(needs.cuts) && !needs.exact &&
+        nt_draw_top_k_at_once(work, view, &choice.chosen)) {
+        return choice;
     }
-    if ((needs.exact || !needs.draws) && !nt_find_first(work, kept)) {
-        return 0;
+    const nt_deferred deferred = nt_make_cuts(work, &choice.kept, needs.cuts, !needs.exact);
+    if ((needs.exact || !needs.draws) && !nt_find_first(work, &choice.kept)) {
+        return choice;
     }
     if (!needs.draws) {
-        return kept->first;
+        choice.chosen = choice.kept.first;
+    } else if (needs.tests_draft) {
+        choice.chosen = nt_draw_against_draft(work, choice.kept, proposal);
+    } else {
+        choice.chosen = nt_draw_under(work, choice.kept, deferred);
     }
-    if (job->task == NT_VERIFY && nt_given(&job->drafts.probs)) {
-        return nt_draw_against_draft(work, *kept, proposal);
-    }
-    return nt_run_race(work, kept->view, kept->window, kept->listed, NT_DRAW_PLAIN);
+    return choice;
 }
 
-NT_INLINE void nt_report(nt_work *work, nt_kept kept, nt_needs needs, int32_t token,
-                         const nt_job *job, nt_at at) {
-    if (needs.only_first) {
+/* A row with +inf logits, or with nothing but stop tokens, is tried again in another view. */
+NT_OUTLINE nt_choice nt_choose_again(nt_work *work, nt_choice choice, const nt_job *job,
+                                     int32_t proposal) {
+    const nt_needs needs = nt_needs_of(job, &work->row);
+    for (;;) {
+        nt_view view = choice.kept.view;
+        if ((nt_found(work) & NEXTOK_STATUS_INF) && !(view & NT_VIEW_INFINITE)) {
+            view = nt_infinite_view(view);
+        } else if (!choice.chosen && (view & NT_VIEW_NO_STOPS)) {
+            view &= ~NT_VIEW_NO_STOPS;
+        } else {
+            return choice;
+        }
+        nt_summarise(work, view, needs.wish);
+        choice = nt_choose(work, view, needs, proposal);
+    }
+}
+
+NT_OUTLINE void nt_report(nt_work *work, nt_kept kept, bool only_first, int32_t token,
+                          const nt_job *job, nt_at at) {
+    if (only_first) {
         nt_keep_down_to(work, &kept, kept.first);
     }
-    if (job->task == NT_PROCESS) {
+    if (NT_RARELY(job->task == NT_PROCESS)) {
         nt_report_values(work, &kept, job, at);
     }
-    if (job->wants_kept) {
+    if (NT_RARELY(job->wants_kept)) {
         nt_report_kept(work, &kept, &job->outputs, at);
     }
     if (job->wants_logprobs) {
         nt_report_logprobs(work, kept, token, job, at);
     }
-    nt_crew_sync();
+    if (work->row.appends && work->row.touched) {
+        nt_crew_meet(); /* the notes are about to change */
+    }
 }
 
 NT_INLINE nt_verdict nt_decide(nt_work *work, nt_row *row, const nt_job *job, nt_at result,
                                int32_t proposal) {
     const nt_needs needs = nt_needs_of(job, row);
-    nt_verdict verdict = {-1, 0};
-    for (nt_view view = nt_full_view(row);; nt_crew_sync()) {
-        nt_summarise(work, view, needs.wish);
-        nt_kept kept = nt_keep_all(work, view);
-        const nt_key chosen = nt_choose(work, &kept, needs, job, proposal);
+    const nt_view view = nt_full_view(row);
+    nt_summarise(work, view, needs.wish);
+    nt_choice choice = nt_choose(work, view, needs, proposal);
+    nt_verdict verdict = {-1, nt_found(work)};
+    if (NT_RARELY(!choice.chosen || (verdict.status & NEXTOK_STATUS_INF))) {
+        choice = nt_choose_again(work, choice, job, proposal);
         verdict.status = nt_found(work);
-        if ((verdict.status & NEXTOK_STATUS_INF) && !(view & NT_VIEW_INFINITE)) {
-            view = nt_infinite_view(view);
-        } else if (!chosen && (view & NT_VIEW_NO_STOPS)) {
-            view &= ~NT_VIEW_NO_STOPS;
-        } else if (!chosen) {
-            return verdict;
-        } else {
-            verdict.token = job->task == NT_SCORE ? proposal : nt_key_token(chosen);
-            if (job->task == NT_PROCESS || job->wants_kept || job->wants_logprobs) {
-                nt_report(work, kept, needs, verdict.token, job, result);
+    }
+    if (choice.chosen) {
+        verdict.token = job->task == NT_SCORE ? proposal : nt_key_token(choice.chosen);
+        if (job->task == NT_PROCESS || job->wants_kept || job->wants_logprobs) {
+            if (!nt_report_raw_at_once(work, verdict.token, job, result)) {
+                nt_report(work, choice.kept, needs.only_first, verdict.token, job, result);
             }
-            return verdict;
         }
     }
+    return verdict;
 }
 
 #endif

@@ -1,0 +1,87 @@
+/* A partial result, and how a warp combines one from each lane. */
+#ifndef NT_CUDA_RECORD_CUH
+#define NT_CUDA_RECORD_CUH
+
+#include "core/race.h"
+#include "core/team.h"
+
+/* All zeros changes nothing. */
+typedef struct __attribute__((aligned(16))) nt_record {
+    uint64_t first;
+    uint64_t second;
+    uint32_t tiebreak;
+    uint32_t most;  /* combined by maximum under every rule */
+    uint32_t found; /* set on the way between teams: the sender's flags */
+} nt_record;
+
+typedef enum nt_rule {
+    NT_MAX_MOST, /* nothing else */
+    NT_ADD_FIRST,
+    NT_MAX_FIRST,
+    NT_MAX_BOTH,
+    NT_BEST_ENTRANT
+} nt_rule;
+
+/* `first` orders as the score does, `tiebreak` against the noise, and `second` is the key. */
+NT_INLINE nt_record nt_record_of(nt_entrant entrant) {
+    const int64_t bits = __double_as_longlong(entrant.score + 0.0);
+    const uint64_t order = (uint64_t)(bits ^ (bits >> 63 | INT64_MIN));
+    return {entrant.key ? order : 0, entrant.key, ~nt_float_bits(entrant.noise), 0, 0};
+}
+
+NT_INLINE double nt_record_score(nt_record record) {
+    const int64_t order = (int64_t)record.first;
+    return record.second ? __longlong_as_double(order ^ (~order >> 63 | INT64_MIN))
+                         : -(double)INFINITY;
+}
+
+NT_INLINE nt_entrant nt_record_entrant(nt_record record) {
+    return {nt_record_score(record), record.second,
+            record.second ? nt_bits_float(~record.tiebreak) : 0.0F};
+}
+
+NT_INLINE uint64_t nt_warp_max(uint64_t mine) {
+    const uint32_t high = __reduce_max_sync(NT_ALL_LANES, (uint32_t)(mine >> 32));
+    const uint32_t low = __reduce_max_sync(NT_ALL_LANES, mine >> 32 == high ? (uint32_t)mine : 0);
+    return (uint64_t)high << 32 | low;
+}
+
+/* Leaves in the running only the lanes with the highest `score`. */
+NT_INLINE bool nt_eliminate(bool running, uint32_t score) {
+    return __reduce_max_sync(NT_ALL_LANES, running ? score : 0) == score && running;
+}
+
+/* The lane whose entrant beats the others, as nt_beats has it. */
+NT_INLINE int32_t nt_best_lane(nt_record mine) {
+    bool running = nt_eliminate(true, (uint32_t)(mine.first >> 32));
+    const uint32_t lanes = __ballot_sync(NT_ALL_LANES, running && mine.first != 0);
+    if (!NT_RARELY(lanes & (lanes - 1))) {
+        return lanes ? nt_lowest_bit(lanes) : 0;
+    }
+    running = nt_eliminate(running, (uint32_t)mine.first);
+    running = nt_eliminate(running, mine.tiebreak);
+    running = nt_eliminate(running, (uint32_t)mine.second & NT_LAST_TOKEN);
+    return nt_lowest_bit(__ballot_sync(NT_ALL_LANES, running));
+}
+
+NT_INLINE nt_record nt_warp_combine(nt_record mine, nt_rule rule) {
+    nt_record all = {0, 0, 0, __reduce_max_sync(NT_ALL_LANES, mine.most), 0};
+    if (rule == NT_BEST_ENTRANT) {
+        const int32_t lane = nt_best_lane(mine);
+        all.first = __shfl_sync(NT_ALL_LANES, mine.first, lane);
+        all.second = __shfl_sync(NT_ALL_LANES, mine.second, lane);
+        all.tiebreak = __shfl_sync(NT_ALL_LANES, mine.tiebreak, lane);
+    } else if (rule != NT_MAX_MOST) {
+        all.first = rule == NT_ADD_FIRST ? nt_warp_sum(mine.first) : nt_warp_max(mine.first);
+        all.second = rule == NT_MAX_BOTH ? nt_warp_max(mine.second) : 0;
+    }
+    return all;
+}
+
+/* Combines up to a warp's worth of records. */
+NT_INLINE nt_record nt_combine_array(const nt_record *records, int32_t count, nt_rule rule) {
+    const nt_record nothing = {};
+    return nt_warp_combine(nt_lane() < count ? records[nt_lane()] : nothing, rule);
+}
+
+#endif
