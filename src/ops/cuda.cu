@@ -9,11 +9,11 @@
 /* A call with fewer tokens than this is over too soon for its bytes to matter. */
 #define FEW_TOKENS (1 << 20)
 
-/* Single elements, for rows at any alignment. */
+/* Chosen by timing on an H100. The first takes single elements, so rows may have any alignment. */
 typedef nt_tiling<256, 1, 4, false> unaligned_tiling;
 typedef nt_tiling<256, 4, 1, true> short_tiling;
 typedef nt_tiling<128, 16, 1, false> repetition_tiling;
-typedef nt_tiling<128, 8, 1, false> pool_tiling;
+typedef nt_tiling<128, 8, 2, false> pool_tiling;
 typedef nt_tiling<256, 8, 2, false> mask_tiling;
 
 static nextok_error launch(const void *kernel, dim3 grid, int32_t threads, const void *job,

@@ -7,14 +7,14 @@
 #include "ops/jobs.h"
 #include "ops/span.cuh"
 
-/* Eager threads load their logits along with the tables. That saves a trip to memory, where the
- * others save the bytes of the spans that do not change. Neither stores those. */
-template <int Threads, int Length, int Spans, bool Eager, bool Skips = !Eager> struct nt_tiling {
+/* Eager threads load their penalties, tables and logits together, which saves trips to memory. The
+ * others save bytes: they read no table whose penalties are off, and no logits that do not change.
+ * Neither kind stores those. */
+template <int Threads, int Length, int Spans, bool Eager> struct nt_tiling {
     static constexpr int threads = Threads;
     static constexpr int length = Length; /* tokens in a span */
     static constexpr int spans = Spans;   /* for each thread */
     static constexpr bool eager = Eager;
-    static constexpr bool skips = Skips;
     static constexpr int step = Threads * Length; /* from one of a thread's spans to the next */
     static constexpr int tokens = step * Spans;
 };
@@ -34,8 +34,8 @@ NT_INLINE uint32_t nt_take_bit(uint32_t *bits) {
 
 template <typename Tiling, int Dtype, int>
 NT_INLINE void nt_edit_spans(const nt_repetition_job *job, uint32_t row, int32_t first) {
-    nt_fetched fetched = Tiling::skips ? nt_fetch_real(&job->penalties, row) : nt_fetched{};
-    if (Tiling::skips && nt_fetched_real(&job->penalties, fetched) == 1.0F) {
+    nt_fetched fetched = Tiling::eager ? nt_fetched{} : nt_fetch_real(&job->penalties, row);
+    if (!Tiling::eager && nt_fetched_real(&job->penalties, fetched) == 1.0F) {
         return;
     }
     char *logits = nt_row_of(&job->logits, row);
@@ -51,7 +51,7 @@ NT_INLINE void nt_edit_spans(const nt_repetition_job *job, uint32_t row, int32_t
             }
         }
     }
-    fetched = Tiling::skips ? fetched : nt_fetch_real(&job->penalties, row);
+    fetched = Tiling::eager ? nt_fetch_real(&job->penalties, row) : fetched;
     const float penalty = nt_fetched_real(&job->penalties, fetched);
     NT_FOR_EACH_SPAN(span, token, first) {
         if (!Tiling::eager && (nt_span_or(&prompt[span]) | nt_span_or(&output[span]))) {
@@ -93,8 +93,8 @@ NT_INLINE void nt_edit_spans(const nt_pool_job *job, uint32_t row, int32_t first
         return;
     }
     const uint32_t entry = (uint32_t)index;
-    nt_penalties penalties = Tiling::skips ? nt_load_penalties(job, entry) : nt_penalties{};
-    const bool reads_counts = !Tiling::skips || nt_penalises(penalties);
+    nt_penalties penalties = Tiling::eager ? nt_penalties{} : nt_load_penalties(job, entry);
+    const bool reads_counts = Tiling::eager || nt_penalises(penalties);
     char *logits = nt_row_of(&job->logits, row);
     nt_reals<Dtype, Tiling::length> values[Tiling::spans];
     nt_reals<BiasDtype, Tiling::length> biases[Tiling::spans] = {};
@@ -110,9 +110,9 @@ NT_INLINE void nt_edit_spans(const nt_pool_job *job, uint32_t row, int32_t first
             }
         }
     }
-    penalties = Tiling::skips ? penalties : nt_load_penalties(job, entry);
+    penalties = Tiling::eager ? nt_load_penalties(job, entry) : penalties;
     NT_FOR_EACH_SPAN(span, token, first) {
-        if (!Tiling::skips && !nt_penalises(penalties)) {
+        if (Tiling::eager && !nt_penalises(penalties)) {
             counts[span] = {};
         }
         if (!Tiling::eager && (nt_span_or(&counts[span]) | nt_span_or(&biases[span]))) {
@@ -179,7 +179,8 @@ NT_INLINE void nt_edit_spans(const nt_mask_job *job, uint32_t row, int32_t first
     }
 }
 
-/* A kernel may be set up while the one before it ends, so this comes before its first read. */
+/* A kernel may be set up while the one before it runs, so this comes before its first read. It also
+ * lets the next be set up, which in turn waits for all of this one. */
 NT_INLINE void nt_await_earlier_kernels(void) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
     cudaTriggerProgrammaticLaunchCompletion();
