@@ -16,7 +16,7 @@ static nextok_error bind_index(nt_call *call, const char *name, const nextok_arr
                                nt_axes axes, int64_t low, int64_t high, nt_column *column) {
     NT_TRY(nt_bind(&call->binder, name, array, NT_INTEGER_TYPES, NT_OPTIONAL | NT_VALUE_A_ROW, axes,
                    column));
-    call->job.has_extras |= nt_given(column);
+    call->job.form.has_extras |= nt_given(column);
     const bool scalar = nt_given(column) && array->ndim == 0 && array->device == NEXTOK_CPU;
     return scalar ? nt_check_range(name, column->integer, low, high) : NEXTOK_OK;
 }
@@ -24,8 +24,8 @@ static nextok_error bind_index(nt_call *call, const char *name, const nextok_arr
 static nextok_error bind_append(nt_call *call) {
     nt_job *job = &call->job;
     const nextok_array *append = &call->batch.append;
-    job->may_append = job->has_slots && job->task != NT_PROCESS;
-    if (nt_present(append) && !(job->has_slots && job->task == NT_SAMPLE)) {
+    job->may_append = job->form.has_slots && job->form.task != NT_PROCESS;
+    if (nt_present(append) && !(job->form.has_slots && job->form.task == NT_SAMPLE)) {
         return NT_REFUSE("append is given, but only a sampler's sample call takes it");
     }
     NT_TRY(nt_bind(&call->binder, "append", append, NT_INTEGER_TYPES | NT_TYPE(NEXTOK_BOOL),
@@ -34,7 +34,7 @@ static nextok_error bind_append(nt_call *call) {
         job->may_append = job->append.integer != 0;
         job->append = (nt_column){0};
     }
-    job->has_extras |= nt_given(&job->append);
+    job->form.has_extras |= nt_given(&job->append);
     return NEXTOK_OK;
 }
 
@@ -89,11 +89,12 @@ static nextok_error bind_logprobs(nt_call *call, const nextok_results *results) 
     }
     NT_TRY(nt_check_range("the number of top logprobs (top_tokens' width)",
                           outputs->top_tokens.width, 0, NEXTOK_MAX_TOP_LOGPROBS));
-    call->job.logprobs_mode = (uint8_t)results->logprobs_mode;
-    call->job.wants_logprobs = nt_given(&outputs->logprob) || nt_given(&outputs->rank) ||
-                               nt_given(&outputs->entropy) || outputs->top_tokens.width > 0;
-    call->job.wants_raw = call->job.wants_logprobs && results->logprobs_mode == NEXTOK_LOGPROBS_RAW;
-    if (call->job.wants_logprobs && call->job.linear) {
+    call->job.form.logprobs_mode = (uint8_t)results->logprobs_mode;
+    call->job.form.wants_logprobs = nt_given(&outputs->logprob) || nt_given(&outputs->rank) ||
+                                    nt_given(&outputs->entropy) || outputs->top_tokens.width > 0;
+    call->job.form.wants_raw =
+        call->job.form.wants_logprobs && results->logprobs_mode == NEXTOK_LOGPROBS_RAW;
+    if (call->job.form.wants_logprobs && call->job.linear) {
         return NT_REFUSE(
             "logprobs, rank or entropy are asked for, but from_probabilities gives none");
     }
@@ -102,11 +103,11 @@ static nextok_error bind_logprobs(nt_call *call, const nextok_results *results) 
 
 nextok_error nt_bind_results(nt_call *call, const nextok_results *results) {
     nt_job *job = &call->job;
-    if (job->task == NT_SCORE && nt_present(&results->tokens)) {
+    if (job->form.task == NT_SCORE && nt_present(&results->tokens)) {
         return NT_REFUSE("results.tokens is given, but score draws no tokens");
     }
     NT_TRY(nt_bind(&call->binder, "tokens", &results->tokens, NT_SIGNED_TYPES,
-                   NT_OUTPUT | (job->task == NT_SCORE ? NT_OPTIONAL : 0), call->results,
+                   NT_OUTPUT | (job->form.task == NT_SCORE ? NT_OPTIONAL : 0), call->results,
                    &job->tokens));
     NT_TRY(bind_status(call, &results->status));
     NT_TRY(bind_logprobs(call, results));
@@ -114,7 +115,7 @@ nextok_error nt_bind_results(nt_call *call, const nextok_results *results) {
                        &job->outputs.kept_count));
     NT_TRY(bind_output(call, "kept_mask", &results->kept_mask, NT_WORD_TYPES, NT_VECTORS,
                        &job->outputs.kept_mask));
-    job->wants_kept = nt_given(&job->outputs.kept_count) || nt_given(&job->outputs.kept_mask);
+    job->form.wants_kept = nt_given(&job->outputs.kept_count) || nt_given(&job->outputs.kept_mask);
     if (job->mask.data && job->mask.data == job->outputs.kept_mask.data) {
         return NT_REFUSE("kept_mask is the mask itself, but must be an array of its own");
     }
@@ -127,7 +128,7 @@ nextok_error nt_bind_values(nt_call *call, nextok_stage stage, const nextok_arra
     nt_job *job = &call->job;
     nt_column *column = &job->outputs.values;
     NT_TRY(nt_check_range("stage", stage, NEXTOK_STAGE_KEPT, NEXTOK_STAGE_PROBABILITIES));
-    job->stage = (uint8_t)stage;
+    job->form.stage = (uint8_t)stage;
     NT_TRY(nt_bind(&call->binder, "values", values, NT_LOGIT_TYPES, NT_OUTPUT | NT_VECTORS,
                    call->results, column));
     NT_TRY(nt_check_width("values", column, job->vocab, "the vocab_size"));
@@ -183,7 +184,7 @@ nextok_error nt_bind_drafts(nt_call *call, const nextok_drafts *drafts,
         return NT_REFUSE(
             "draft_probs and parents are both given, but rejection sampling takes chains only");
     }
-    call->job.tests_drafts = nt_present(&drafts->probs);
+    call->job.form.tests_drafts = nt_present(&drafts->probs);
     NT_TRY(shape_drafts(call, drafts, results, &axes));
     binder->rows_from = "slots and drafts";
     const uint32_t small = NT_OPTIONAL | NT_HOST_TOO;
@@ -234,7 +235,7 @@ static nextok_error bind_seed(nt_call *call, const nextok_array *seed) {
     nt_settings *settings = &call->job.settings;
     NT_TRY(nt_bind(&call->binder, "seed", seed, NT_INTEGER_TYPES, NT_OPTIONAL | NT_VALUE_A_ROW,
                    call->requests, &settings->seed));
-    if (call->job.task != NT_SAMPLE) {
+    if (call->job.form.task != NT_SAMPLE) {
         return NEXTOK_OK;
     }
     if (nt_present(seed)) {

@@ -24,7 +24,7 @@ static int64_t length_of(const nextok_array *array) {
 
 static nextok_error begin_with_slots(nt_call *call, const nextok_sampler *sampler) {
     nt_job *job = &call->job;
-    job->has_slots = true;
+    job->form.has_slots = true;
     job->slots = sampler->slots;
     job->vocab = sampler->vocab;
     job->fallback_token = sampler->fallback_token;
@@ -76,7 +76,7 @@ static nextok_error bind_task(nt_call *call, const arguments *given) {
     const int64_t inner = call->requests.inner == NT_ONE_AXIS ? 1 : call->requests.inner;
     NT_TRY(nt_check_range("the number of rows", call->requests.outer * inner, 0, INT32_MAX));
     call->job.requests = (int32_t)(call->requests.outer * inner);
-    call->job.inner = (int32_t)inner;
+    call->job.form.inner = (int32_t)inner;
     call->sources = call->requests;
     call->results = call->requests;
     if (given->task == NT_PROCESS) {
@@ -101,7 +101,7 @@ static nextok_error bind_task(nt_call *call, const arguments *given) {
 NT_OUTLINE nextok_error check_and_run(const arguments *given) {
     nt_call call;
     nt_runtime own_runtime;
-    call.job = (nt_job){.task = given->task};
+    call.job = (nt_job){.form.task = given->task};
     call.batch = nextok_default_batch();
     NT_TRY(nt_import("batch", given->batch, &call.batch, sizeof call.batch));
     if (given->sampler) {

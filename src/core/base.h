@@ -15,7 +15,7 @@
 #define NT_INLINE static __device__ __forceinline__
 /* One copy with registers of its own, so that callers that skip it pay nothing for it. */
 #define NT_OUTLINE static __device__ __noinline__ __attribute__((unused))
-/* Out of line on the host; inline on the device, where the code that needs it must make no calls.
+/* Out of line on the host; inline on the device, where a call on the usual path spills registers.
  */
 #define NT_LEAF NT_INLINE
 #define NT_UNROLL _Pragma("unroll")

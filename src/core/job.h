@@ -30,24 +30,30 @@ typedef struct nt_outputs {
     nt_column values; /* of a process call */
 } nt_outputs;
 
-/* On CUDA this is the kernel's argument. What every step reads comes first, to share cache lines.
- */
-typedef struct nt_job {
+/* What kind of job it is. The code on a row's usual path takes this by value, so that a back end
+ * can pass a constant, and get a shorter copy of that path for the commonest kind. */
+typedef struct nt_form {
     nt_task task;
-    int32_t vocab;
-    int32_t requests; /* the units of work: rows, except in verify */
-    int32_t inner;    /* the length of the rows' second axis, or 1 */
-    int32_t fallback_token;
+    int32_t inner; /* the length of the rows' second axis, or 1 */
     uint8_t logprobs_mode;
     uint8_t stage;
-    bool linear;
     bool has_slots;
     bool has_extras;     /* any of logits_rows, mask_rows, positions and append */
     bool wants_logprobs; /* any of logprob, rank, top_tokens and entropy */
     bool wants_raw;      /* and they are of the raw logits */
     bool wants_kept;
-    bool may_append;
     bool tests_drafts; /* against their probabilities */
+} nt_form;
+
+/* On CUDA this is the kernel's argument. What every step reads comes first, to share cache lines.
+ */
+typedef struct nt_job {
+    nt_form form;
+    int32_t vocab;
+    int32_t requests; /* the units of work: rows, except in verify */
+    int32_t fallback_token;
+    bool linear;
+    bool may_append;
     nt_column logits, slot_ids, mask, tokens, status;
     nt_slots slots;
     nt_column logits_rows, mask_rows, positions, append;
@@ -67,7 +73,7 @@ typedef struct nt_place {
 
 NT_INLINE bool nt_row_appends(const nt_job *job, nt_at at) {
     return job->may_append &&
-           (!job->has_extras || !nt_given(&job->append) || nt_integer(&job->append, at) != 0);
+           (!job->form.has_extras || !nt_given(&job->append) || nt_integer(&job->append, at) != 0);
 }
 
 /* Reads a row's settings into `params`, and tells whether they are valid. */
@@ -85,7 +91,7 @@ NT_INLINE bool nt_read_settings(const nt_settings *settings, nt_at at, nextok_pa
 
 NT_OUTLINE uint32_t nt_admit_settings(const nt_job *job, nt_at at, nt_row *row) {
     const nt_settings *settings = &job->settings;
-    const uint64_t number = (uint64_t)at.outer * (uint64_t)job->inner + (uint64_t)at.inner;
+    const uint64_t number = (uint64_t)at.outer * (uint64_t)job->form.inner + (uint64_t)at.inner;
     memset(&row->state, 0, sizeof row->state);
     row->state.seed = (uint64_t)nt_integer(&settings->seed, at) +
                       (settings->number_rows ? number * NT_ROW_SEED_STEP : 0);
@@ -142,7 +148,8 @@ NT_OUTLINE bool nt_admit_extras(const nt_job *job, nt_place place, nt_row *row) 
     }
     if (nt_given(&job->positions)) {
         const int64_t position = nt_integer(&job->positions, place.request);
-        const uint64_t drafts_before = job->task == NT_VERIFY ? (uint64_t)place.result.inner : 0;
+        const uint64_t drafts_before =
+            job->form.task == NT_VERIFY ? (uint64_t)place.result.inner : 0;
         row->noise_position = (uint64_t)position + drafts_before;
         return position >= 0;
     }
@@ -151,10 +158,10 @@ NT_OUTLINE bool nt_admit_extras(const nt_job *job, nt_place place, nt_row *row) 
 
 /* For the leader, after nt_fetch_state. Fills in `row`. `slot_id` is the row's entry in the job's
  * slots, if it has any. */
-NT_INLINE void nt_admit(const nt_job *job, const nt_place *place, int64_t slot_id, bool repeated,
-                        nt_row *row) {
+NT_INLINE void nt_admit(const nt_job *job, nt_form form, const nt_place *place, int64_t slot_id,
+                        bool repeated, nt_row *row) {
     row->runs = false;
-    if (job->has_slots) {
+    if (form.has_slots) {
         row->status = nt_slot_id_status(&job->slots, slot_id, repeated);
         if (NT_RARELY(row->status || slot_id < 0)) {
             return;
@@ -173,7 +180,7 @@ NT_INLINE void nt_admit(const nt_job *job, const nt_place *place, int64_t slot_i
     row->vocab = job->vocab;
     row->linear = job->linear;
     row->appends = job->may_append;
-    if (NT_RARELY(job->has_extras) && !nt_admit_extras(job, *place, row)) {
+    if (NT_RARELY(form.has_extras) && !nt_admit_extras(job, *place, row)) {
         row->status = NEXTOK_STATUS_BAD_INPUT;
         return;
     }

@@ -45,9 +45,9 @@ NT_OUTLINE void nt_blank_outputs(const nt_job *job, nt_at at) {
     }
     nt_blank_top(outputs, at, 0);
     nt_blank_kept_mask(outputs, at, 0);
-    NT_CREW_FOR(token, job->task == NT_PROCESS ? job->vocab : 0) {
+    NT_CREW_FOR(token, job->form.task == NT_PROCESS ? job->vocab : 0) {
         nt_store_element(nt_entry(&outputs->values, at), outputs->values.dtype, token,
-                         job->stage == NEXTOK_STAGE_PROBABILITIES ? 0.0F : -INFINITY);
+                         job->form.stage == NEXTOK_STAGE_PROBABILITIES ? 0.0F : -INFINITY);
     }
 }
 

@@ -39,12 +39,13 @@ NT_INLINE float nt_draft_probability(const nt_residual *residual, int32_t token)
     return probability > 0.0F ? probability : 0.0F;
 }
 
-NT_INLINE nt_entrant nt_enter(const nt_race *race, nt_key key, nt_block_noise block) {
+/* `noise` is the token's. */
+NT_INLINE nt_entrant nt_enter_with(const nt_race *race, nt_key key, float noise) {
     const float value = nt_key_value(key);
     const int32_t token = nt_key_token(key);
     nt_entrant entrant;
     entrant.key = key;
-    entrant.noise = nt_noise_of_token(race->noise, block, token);
+    entrant.noise = noise;
     entrant.score =
         NT_RARELY(race->linear) ? (double)nt_log(value) : (double)value * race->inverse_temperature;
     if (NT_RARELY(race->residual)) {
@@ -58,6 +59,10 @@ NT_INLINE nt_entrant nt_enter(const nt_race *race, nt_key key, nt_block_noise bl
     }
     entrant.score -= (double)nt_log(entrant.noise);
     return entrant;
+}
+
+NT_INLINE nt_entrant nt_enter(const nt_race *race, nt_key key, nt_block_noise block) {
+    return nt_enter_with(race, key, nt_noise_of_token(race->noise, block, nt_key_token(key)));
 }
 
 /* Huge values absorb the noise's logarithm, so equal scores go to the smaller noise first. */

@@ -19,8 +19,8 @@ typedef struct nt_work nt_work;
 /* Defined by the back end. Decides the row and writes its nt_outputs, unless nothing can be drawn.
  * `proposal` is the token to score, or the draft to test against the row's residual, or -1.
  * On return no thread of the crew will read the slot again. */
-NT_INLINE nt_verdict nt_decide(nt_work *work, nt_row *row, const nt_job *job, nt_at result,
-                               int32_t proposal);
+NT_INLINE nt_verdict nt_decide(nt_work *work, nt_row *row, const nt_job *job, nt_form form,
+                               nt_at result, int32_t proposal);
 
 /* Defined by the back end: a hint that these logits may be the next to be read. */
 NT_INLINE void nt_expect_logits(const nt_job *job, nt_at source);
@@ -32,12 +32,12 @@ NT_INLINE void nt_refuse_row(nt_row *row, uint32_t status) {
 }
 
 /* Runs a row that the leader has set up. The verdict's status is all of the row's. */
-NT_INLINE nt_verdict nt_run_row(nt_work *work, nt_row *row, const nt_job *job, nt_at result,
-                                int32_t proposal) {
+NT_INLINE nt_verdict nt_run_row(nt_work *work, nt_row *row, const nt_job *job, nt_form form,
+                                nt_at result, int32_t proposal) {
     nt_verdict verdict = {-1, 0};
     nt_team_sync();
     if (row->runs) {
-        verdict = nt_decide(work, row, job, result, proposal);
+        verdict = nt_decide(work, row, job, form, result, proposal);
     }
     verdict.status |= row->status;
     if (NT_RARELY(verdict.token < 0)) {
@@ -68,10 +68,10 @@ NT_INLINE int32_t nt_set_up_draft(const nt_job *job, const nt_walk *walk, int64_
                                   bool repeated, nt_row *row) {
     const nt_drafts *drafts = &job->drafts;
     const int32_t next = walk->node + 1;
-    const int64_t draft = job->tests_drafts ? nt_draft_token(drafts, walk->tree, next) : -1;
+    const int64_t draft = job->form.tests_drafts ? nt_draft_token(drafts, walk->tree, next) : -1;
     nt_fetch_state(job, slot_id, row);
     if (nt_team_leader()) {
-        nt_admit(job, &walk->place, slot_id, repeated, row);
+        nt_admit(job, job->form, &walk->place, slot_id, repeated, row);
         if (walk->tree.count < 0) {
             nt_refuse_row(row, NEXTOK_STATUS_BAD_INPUT);
         } else if (draft >= 0) {
@@ -120,8 +120,8 @@ NT_INLINE bool nt_follow_draft(const nt_job *job, const nt_row *row, nt_walk *wa
     NT_CREW_FOR(i, drafts->most - depth) {
         nt_put_integer(&job->tokens, nt_row_at(walk->tree.request, depth + 1 + i), 0, -1);
     }
-    for (int32_t i = depth + 1; (job->wants_logprobs || job->wants_kept) && i <= drafts->most;
-         i++) {
+    for (int32_t i = depth + 1;
+         (job->form.wants_logprobs || job->form.wants_kept) && i <= drafts->most; i++) {
         nt_blank_outputs(job, nt_row_at(walk->tree.request, i));
     }
     return false;
@@ -138,7 +138,7 @@ NT_OUTLINE uint32_t nt_verify_request(nt_work *work, nt_row *row, const nt_job *
     nt_verdict verdict;
     do {
         const int32_t draft = nt_set_up_draft(job, &walk, slot_id, repeated, row);
-        verdict = nt_run_row(work, row, job, walk.place.result, draft);
+        verdict = nt_run_row(work, row, job, job->form, walk.place.result, draft);
         status |= verdict.status;
     } while (nt_follow_draft(job, row, &walk, verdict.token));
     return status;
@@ -158,24 +158,25 @@ NT_OUTLINE int32_t nt_set_up_score(const nt_job *job, nt_at at, nt_row *row) {
     return token >= 0 && token < job->vocab ? (int32_t)token : -1;
 }
 
-/* `row` is memory that the team shares. `repeated`: another row has this slot, and one appends. */
-NT_INLINE void nt_run_request(nt_work *work, nt_row *row, const nt_job *job, int32_t request,
-                              int64_t slot_id, bool repeated) {
-    const nt_at at = NT_RARELY(job->inner > 1)
-                         ? nt_row_at(request / job->inner, request % job->inner)
+/* `form` is the job's, and `row` is memory that the team shares. `repeated`: another row has this
+ * slot, and one appends. */
+NT_INLINE void nt_run_request(nt_work *work, nt_row *row, const nt_job *job, nt_form form,
+                              int32_t request, int64_t slot_id, bool repeated) {
+    const nt_at at = NT_RARELY(form.inner > 1)
+                         ? nt_row_at(request / form.inner, request % form.inner)
                          : nt_row_at(request, 0);
     uint32_t status = 0;
-    if (NT_RARELY(job->task == NT_VERIFY)) {
+    if (NT_RARELY(form.task == NT_VERIFY)) {
         status = nt_verify_request(work, row, job, request, slot_id, repeated);
     } else {
         const nt_place place = {at, at, at};
         nt_fetch_state(job, slot_id, row);
         if (nt_team_leader()) {
-            nt_admit(job, &place, slot_id, repeated, row);
+            nt_admit(job, form, &place, slot_id, repeated, row);
         }
         const int32_t scored =
-            NT_RARELY(job->task == NT_SCORE) ? nt_set_up_score(job, at, row) : -1;
-        status = nt_run_row(work, row, job, at, scored).status;
+            NT_RARELY(form.task == NT_SCORE) ? nt_set_up_score(job, at, row) : -1;
+        status = nt_run_row(work, row, job, form, at, scored).status;
     }
     if (nt_crew_leader()) {
         nt_put_integer(&job->status, at, 0, (int32_t)status);

@@ -84,32 +84,33 @@ NT_INLINE int32_t nt_take_leader(nt_leaders *top) {
     return best > nt_order(-INFINITY) ? block : -1;
 }
 
-/* Opens a block, or none if it is -1, a token a lane. Gives the lane's key if that is in the
- * window. */
-template <int DTYPE>
-NT_INLINE nt_key nt_open_by_lanes(const nt_work *work, int32_t worker, int32_t block) {
+/* A warp opens a block with a token a lane. Block -1 has none that is in the row. */
+NT_INLINE int32_t nt_lane_token(int32_t worker, int32_t block) {
+    return block * NT_BLOCK + (worker & (NT_WARP - 1));
+}
+
+template <int DTYPE> NT_INLINE float nt_fetch_logit(const nt_work *work, int32_t token) {
     const nt_row *row = &work->row;
-    const int32_t token = block * NT_BLOCK + (worker & (NT_WARP - 1));
-    if ((uint32_t)token >= (uint32_t)row->vocab) {
+    return (uint32_t)token < (uint32_t)row->vocab ? nt_load_element(row->logits, DTYPE, token)
+                                                  : 0.0F;
+}
+
+/* The token's key, or 0 if it is not in the orders' window. */
+NT_INLINE nt_key nt_key_in_window(const nt_work *work, int32_t token, float logit) {
+    if ((uint32_t)token >= (uint32_t)work->row.vocab) {
         return 0;
     }
-    const float logit = nt_load_element(row->logits, DTYPE, token);
-    const nt_key key = nt_make_key(nt_logit_value(row, work->orders.view, token, logit), token);
+    const nt_key key =
+        nt_make_key(nt_logit_value(&work->row, work->orders.view, token, logit), token);
     return nt_in_window(work->orders.window, key) ? key : 0;
 }
 
 /* Each warp opens its best block. `most` is the highest bound that was left unopened. */
 template <int DTYPE> NT_INLINE nt_record nt_find_leaders(const nt_work *work, int32_t worker) {
     nt_leaders top = nt_rank_blocks(work, worker, NULL);
-    const nt_key key = nt_open_by_lanes<DTYPE>(work, worker, nt_take_leader(&top));
+    const int32_t token = nt_lane_token(worker, nt_take_leader(&top));
+    const nt_key key = nt_key_in_window(work, token, nt_fetch_logit<DTYPE>(work, token));
     return {key, 0, 0, max(top.orders[0], top.orders[1]), 0};
-}
-
-NT_INLINE nt_record nt_enter_key(const nt_race *race, nt_key key) {
-    const nt_record nobody = {};
-    return key ? nt_record_of(nt_enter(
-                     race, key, nt_noise_of_block(race->noise, nt_key_token(key) / NT_BLOCK)))
-               : nobody;
 }
 
 /* Queues the leaders that have a chance, and gives the warp one, if there is a warp for each. Else
@@ -147,8 +148,17 @@ NT_INLINE nt_record nt_race_leaders(nt_work *work, int32_t worker, nt_leaders *t
         *top = nt_rank_blocks(work, worker, &race);
         block = nt_take_leader(top);
     }
-    const nt_key key = nt_open_by_lanes<DTYPE>(work, worker, block);
-    nt_record mine = nt_enter_key(&race, worker < listed ? work->list.keys[worker] : key);
+    nt_record mine = {};
+    if (block >= 0 || worker < listed) {
+        /* The noise is computed while the logits are on their way. */
+        const nt_key entry = listed ? work->list.keys[worker] : 0;
+        const int32_t token = listed ? nt_key_token(entry) : nt_lane_token(worker, block);
+        const float logit = nt_fetch_logit<DTYPE>(work, token);
+        const float noise =
+            nt_noise_of_token(race.noise, nt_noise_of_block(race.noise, token >> 5), token);
+        const nt_key key = listed ? entry : nt_key_in_window(work, token, logit);
+        mine = key ? nt_record_of(nt_enter_with(&race, key, noise)) : mine;
+    }
     mine.most = max(max(top->orders[0], top->orders[1]), top->orders[2]);
     return mine;
 }

@@ -58,6 +58,10 @@ NT_INLINE void nt_start_pass(nt_work *work, nt_pass pass) {
     nt_order_chore(work, NT_CHORE_STREAM);
 }
 
+NT_INLINE float nt_sums_factor(float temperature) {
+    return __fdividef(NT_LOG2E, temperature);
+}
+
 NT_INLINE bool nt_is_estimable(const nt_row *row) {
     return !row->touched && !row->linear &&
            row->state.rules.sampling.cut_temperature < NT_HOTTEST_ESTIMATE;
@@ -83,14 +87,12 @@ NT_OUTLINE void nt_start_pass_for(nt_work *work, nt_view view, nt_wish wish) {
     nt_start_pass(work, {row->logits, bans ? row->mask : NULL, bans ? row->allowed : NULL,
                          row->mask_words, row->vocab,
                          wish == NT_WISH_MASS && !estimates ? NT_WISH_NOTHING : wish,
-                         estimates ? __fdividef(NT_LOG2E, temperature) : NT_LOG2E});
+                         estimates ? nt_sums_factor(temperature) : NT_LOG2E});
 }
 
 NT_INLINE void nt_summarise(nt_work *work, nt_view view, nt_wish wish) {
     const nt_row *row = &work->row;
-    /* A crew's early pass is as good as over, so it gets an estimate from L2 if it turns out to
-     * need one. */
-    const bool wants_sums = wish == NT_WISH_MASS && nt_crew_teams() == 1 && nt_is_estimable(row);
+    const bool wants_sums = wish == NT_WISH_MASS && work->pass.sums != wish && nt_is_estimable(row);
     if (!work->streaming || row->allowed || wants_sums) {
         nt_start_pass_for(work, view, wish);
     }
@@ -140,13 +142,9 @@ NT_OUTLINE nt_record nt_add_tiles(const nt_work *work, float top, float factor) 
 /* Every exponent that matters, here and in the exact mass, is below 64 and rounded a few times, so
  * each term errs by less than 2^-15; rounding masses to integers adds up to a half for each token.
  */
-NT_INLINE bool nt_estimate_mass(nt_work *work, nt_view view, nt_measure mass, nt_range *range) {
-    if (!nt_is_estimable(&work->row) || (view & NT_VIEW_INFINITE) ||
-        work->pass.sums == NT_WISH_RAW) {
+NT_INLINE bool nt_estimate_mass(nt_work *work, nt_measure mass, nt_range *range) {
+    if (work->pass.sums != NT_WISH_MASS || !nt_is_estimable(&work->row)) {
         return false;
-    }
-    if (work->pass.sums != NT_WISH_MASS) { /* the pass started before the wish was known */
-        nt_summarise(work, view, NT_WISH_MASS);
     }
     const nt_record all = nt_add_tiles(work, mass.top, mass.factor);
     if (all.most >= nt_order(INFINITY)) {
@@ -173,15 +171,19 @@ NT_INLINE bool nt_raw_softmax(nt_work *work, nt_softmax *softmax) {
 
 /* ---- Searching and summing ---- */
 
+NT_OUTLINE nt_key nt_scan_for_first(nt_work *work, nt_view view, nt_window window) {
+    return nt_run_in_crew(work, NT_CHORE_FIND_FIRST, view, window, 0).first;
+}
+
 /* Each warp opens its best block. That settles it unless edits left an unopened bound too high. */
-NT_OUTLINE nt_key nt_first(nt_work *work, nt_view view, nt_window window) {
+NT_LEAF nt_key nt_first(nt_work *work, nt_view view, nt_window window) {
     const nt_record leaders = nt_run_in_crew(work, NT_CHORE_FIND_LEADERS, view, window, 0);
     const bool attained = !work->row.touched && work->layout.shift == 0 && nt_is_open_ended(window);
     const nt_window earlier = nt_window_before(window, leaders.first);
     if (!NT_RARELY(!attained && nt_order_key(leaders.most, 0) >= earlier.low)) {
         return leaders.first;
     }
-    const nt_key better = nt_run_in_crew(work, NT_CHORE_FIND_FIRST, view, earlier, 0).first;
+    const nt_key better = nt_scan_for_first(work, view, earlier);
     return better ? better : leaders.first;
 }
 
@@ -274,8 +276,8 @@ NT_OUTLINE nt_key nt_finish_race(nt_work *work, nt_view view, nt_window window, 
 }
 
 /* In the first round each warp opens the block with its highest ceiling. */
-NT_OUTLINE nt_key nt_run_race(nt_work *work, nt_view view, nt_window window, int32_t listed,
-                              nt_draw draw) {
+NT_LEAF nt_key nt_run_race(nt_work *work, nt_view view, nt_window window, int32_t listed,
+                           nt_draw draw) {
     __syncwarp();
     if (nt_team_leader()) {
         work->orders.to_beat = 0;

@@ -205,6 +205,13 @@ NT_INLINE int32_t nt_cut_short_list(const nt_work *work, int32_t lane, int32_t c
     return __reduce_add_sync(NT_ALL_LANES, kept);
 }
 
+NT_INLINE nt_record nt_enter_key(const nt_race *race, nt_key key) {
+    const nt_record nobody = {};
+    return key ? nt_record_of(nt_enter(
+                     race, key, nt_noise_of_block(race->noise, nt_key_token(key) / NT_BLOCK)))
+               : nobody;
+}
+
 /* The last warp cuts the list's first `count` entries while the first warps give them their scores.
  */
 NT_INLINE nt_record nt_race_short_list(nt_work *work, int32_t worker, int32_t count) {

@@ -80,20 +80,52 @@ NT_INLINE bool is_repeated(const nt_job *job, int32_t request, int64_t id) {
 NT_INLINE void start_early(nt_work *work, const nt_job *job, int32_t request, bool streams) {
     const nt_at at = nt_row_at(request, 0);
     if (!streams) {
-        if (job->task != NT_VERIFY && job->inner == 1 &&
-            !(job->has_extras && nt_given(&job->logits_rows))) {
+        if (job->form.task != NT_VERIFY && job->form.inner == 1 &&
+            !(job->form.has_extras && nt_given(&job->logits_rows))) {
             prefetch_tiles(job, nt_entry(&job->logits, at), NT_WORKER_WARPS);
         }
         return;
     }
     const uint32_t *mask = nt_given(&job->mask) ? (const uint32_t *)nt_entry(&job->mask, at) : NULL;
     nt_start_pass(work, {nt_entry(&job->logits, at), mask, NULL, job->mask.width, job->vocab,
-                         job->wants_raw ? NT_WISH_RAW : NT_WISH_NOTHING, NT_LOG2E});
+                         job->form.wants_raw ? NT_WISH_RAW : NT_WISH_NOTHING, NT_LOG2E});
 }
 
+/* Top-p over a whole row wants sums from the pass. Under the pass's own traffic it takes long to
+ * set up a row, so this looks at just enough of the slot, first. */
+NT_INLINE void redirect_early_pass(nt_work *work, const nt_job *job, int64_t id) {
+    if (job->form.wants_raw || id < 0 || id >= job->slots.count) {
+        return;
+    }
+    const nt_rules *rules = &job->slots.states[id].rules;
+    const nt_plan cuts = rules->sampling.cuts;
+    const nt_plan edits = rules->editing.edits;
+    const float temperature = rules->sampling.cut_temperature;
+    if (NT_PLAN_STEP(cuts) == NT_TOP_P && !edits) {
+        nt_pass pass = work->pass;
+        pass.sums = NT_WISH_MASS;
+        pass.factor = nt_sums_factor(temperature);
+        nt_cancel_pass(work);
+        nt_start_pass(work, pass);
+    }
+}
+
+/* Sampling from slots, with no optional array but a mask. */
+#define PLAIN_FORM                                                                                 \
+    {                                                                                              \
+        NT_SAMPLE, 1, NEXTOK_LOGPROBS_RAW, NEXTOK_STAGE_KEPT, true, false, false, false, false,    \
+            false                                                                                  \
+    }
+
+/* What the host has worked out for the kernel. */
+typedef struct launch_plan {
+    nt_summary_layout layout;
+    bool streams_early;
+    bool plain;
+} launch_plan;
+
 static __global__ void __launch_bounds__(NT_THREADS, TEAMS_PER_PROCESSOR)
-    nt_step_kernel(const nt_summary_layout layout, const bool streams_early,
-                   const __grid_constant__ nt_job job) {
+    nt_step_kernel(const launch_plan plan, const __grid_constant__ nt_job job) {
     __shared__ nt_work work;
     nt_announce_team();
     /* The shuffle shows the compiler that a warp goes one way as a whole. */
@@ -103,21 +135,30 @@ static __global__ void __launch_bounds__(NT_THREADS, TEAMS_PER_PROCESSOR)
     }
     const int32_t request = (int32_t)blockIdx.x;
     if (nt_team_leader()) {
-        work.layout = layout;
+        work.layout = plan.layout;
         work.tiles = own_tiles(&job);
-        work.streaming = streams_early;
+        work.streaming = plan.streams_early;
         work.cancelled = 0;
         nt_mail.turn = 0;
         nt_mail.found = 0;
     }
 #if NT_HAS_CLUSTERS
     cudaGridDependencySynchronize();
+    cudaTriggerProgrammaticLaunchCompletion(); /* the next kernel may be set up, and wait likewise
+                                                */
 #endif
-    start_early(&work, &job, request, streams_early);
-    const int64_t id = job.has_slots ? nt_integer(&job.slot_ids, nt_row_at(request, 0)) : -1;
+    start_early(&work, &job, request, plan.streams_early);
+    const int64_t id = job.form.has_slots ? nt_integer(&job.slot_ids, nt_row_at(request, 0)) : -1;
+    if (plan.streams_early) {
+        redirect_early_pass(&work, &job, id);
+    }
     const bool repeated = is_repeated(&job, request, id);
     nt_await_crew();
-    nt_run_request(&work, &work.row, &job, request, id, repeated);
+    if (plan.plain) {
+        nt_run_request(&work, &work.row, &job, PLAIN_FORM, request, id, repeated);
+    } else {
+        nt_run_request(&work, &work.row, &job, job.form, request, id, repeated);
+    }
     if (NT_RARELY(work.streaming)) { /* the row did not run */
         nt_cancel_pass(&work);
     }
@@ -128,7 +169,8 @@ static __global__ void __launch_bounds__(NT_THREADS, TEAMS_PER_PROCESSOR)
 static int32_t lay_out_summary(const nt_job *job, int32_t teams, int32_t budget,
                                nt_summary_layout *layout) {
     const int32_t tiles = NT_CEIL_DIV(NT_CEIL_DIV(job->vocab, NT_TILE), teams);
-    const bool raw = job->wants_raw && (job->has_slots || job->mask.dtype != NEXTOK_ABSENT);
+    const bool raw =
+        job->form.wants_raw && (job->form.has_slots || job->mask.dtype != NEXTOK_ABSENT);
     for (layout->shift = 0;; layout->shift++) {
         const int32_t bounds = NT_ROUND_UP(NT_CEIL_DIV(tiles * NT_BLOCK, 1 << layout->shift), 4);
         layout->raw_bounds_at = bounds;
@@ -164,10 +206,11 @@ static cudaLaunchConfig_t configure(int32_t requests, int32_t teams, int32_t byt
 }
 
 cudaError_t nt_launch_job(const nt_device_limits *limits, const nt_job *job, cudaStream_t stream) {
-    nt_summary_layout layout;
+    const nt_form plain = PLAIN_FORM;
+    launch_plan plan;
     cudaLaunchAttribute attributes[2];
     const int32_t teams = choose_teams(limits, job);
-    const int32_t bytes = lay_out_summary(job, teams, limits->summary_bytes, &layout);
+    const int32_t bytes = lay_out_summary(job, teams, limits->summary_bytes, &plan.layout);
     cudaLaunchConfig_t config = configure(job->requests, teams, bytes, attributes);
     config.stream = stream;
     if (limits->overlaps_launches) {
@@ -176,10 +219,11 @@ cudaError_t nt_launch_job(const nt_device_limits *limits, const nt_job *job, cud
         attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
         attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
     }
-    bool streams_early = job->task != NT_VERIFY && job->inner == 1 &&
+    plan.plain = memcmp(&job->form, &plain, sizeof plain) == 0;
+    plan.streams_early = job->form.task != NT_VERIFY && job->form.inner == 1 &&
                          job->logits_rows.dtype == NEXTOK_ABSENT &&
                          job->mask_rows.dtype == NEXTOK_ABSENT;
-    void *arguments[] = {&layout, &streams_early, (void *)job};
+    void *arguments[] = {&plan, (void *)job};
     return cudaLaunchKernelExC(&config, (const void *)nt_step_kernel, arguments);
 }
 

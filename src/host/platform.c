@@ -92,7 +92,7 @@ static void mark_slots(const nt_job *job, uint8_t *marks) {
 static void run_request(const void *argument, int32_t request, int32_t thread) {
     const running_job *running = argument;
     const nt_job *job = running->job;
-    const int64_t id = job->has_slots ? nt_integer(&job->slot_ids, nt_row_at(request, 0)) : -1;
+    const int64_t id = job->form.has_slots ? nt_integer(&job->slot_ids, nt_row_at(request, 0)) : -1;
     const bool repeated =
         is_slot(&job->slots, id) && running->marks[id] == (NAMED | NAMED_AGAIN | APPENDED);
     running->kernel->run_request(job, request, id, repeated,
@@ -107,7 +107,7 @@ static nextok_error run_job(const nt_runtime *runtime, const nt_job *job, nt_sta
     running_job running = {job, runtime->kernel, runtime->workspace, NULL,
                            scratch_size(runtime, job->vocab)};
     void *own_scratch = NULL;
-    if (job->has_slots) {
+    if (job->form.has_slots) {
         mark_slots(job, runtime->workspace);
         running.scratch = (char *)runtime->workspace + marks_size(job->slots.count);
     } else {

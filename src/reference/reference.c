@@ -156,10 +156,10 @@ static int32_t draw_against_draft(nt_row *row, ranking kept, int32_t draft) {
 }
 
 static int32_t choose(nt_row *row, const nt_job *job, ranking kept, int32_t proposal) {
-    if (job->task == NT_SCORE) {
+    if (job->form.task == NT_SCORE) {
         return proposal;
     }
-    if (job->task == NT_PROCESS || row->state.rules.sampling.greedy) {
+    if (job->form.task == NT_PROCESS || row->state.rules.sampling.greedy) {
         return nt_key_token(kept.keys[0]);
     }
     return nt_given(&job->drafts.probs) ? draw_against_draft(row, kept, proposal)
@@ -168,9 +168,9 @@ static int32_t choose(nt_row *row, const nt_job *job, ranking kept, int32_t prop
 
 static void write_values(const nt_row *row, const nt_job *job, nt_at at, ranking kept) {
     const float temperature =
-        job->stage == NEXTOK_STAGE_EDITED ? 1.0F : row->state.rules.sampling.temperature;
+        job->form.stage == NEXTOK_STAGE_EDITED ? 1.0F : row->state.rules.sampling.temperature;
     const nt_rendering rendering = {softmax_of(row, kept, temperature),
-                                    job->stage == NEXTOK_STAGE_PROBABILITIES};
+                                    job->form.stage == NEXTOK_STAGE_PROBABILITIES};
     nt_blank_outputs(job, at);
     for (int32_t i = 0; i < kept.count; i++) {
         nt_store_element(nt_entry(&job->outputs.values, at), job->outputs.values.dtype,
@@ -204,8 +204,8 @@ static void write_logprobs(const nt_outputs *outputs, nt_at at, ranking ranked, 
     nt_blank_top(outputs, at, listed);
 }
 
-NT_INLINE nt_verdict nt_decide(nt_work *work, nt_row *row, const nt_job *job, nt_at result,
-                               int32_t proposal) {
+NT_INLINE nt_verdict nt_decide(nt_work *work, nt_row *row, const nt_job *job, nt_form form,
+                               nt_at result, int32_t proposal) {
     const nt_sampling *sampling = &row->state.rules.sampling;
     tally_tokens(work);
     nt_view view = nt_full_view(row);
@@ -224,17 +224,17 @@ NT_INLINE nt_verdict nt_decide(nt_work *work, nt_row *row, const nt_job *job, nt
     drawn_from.count = sampling->greedy ? 1 : kept.count;
     verdict.token = choose(row, job, kept, proposal);
 
-    if (job->task == NT_PROCESS) {
+    if (form.task == NT_PROCESS) {
         const ranking by_stage[] = {kept, all, drawn_from};
-        write_values(row, job, result, by_stage[job->stage]);
+        write_values(row, job, result, by_stage[form.stage]);
     }
     write_kept(&job->outputs, result, drawn_from);
-    if (job->wants_logprobs) {
-        ranking described = job->logprobs_mode == NEXTOK_LOGPROBS_PROCESSED ? drawn_from : all;
+    if (form.wants_logprobs) {
+        ranking described = form.logprobs_mode == NEXTOK_LOGPROBS_PROCESSED ? drawn_from : all;
         float temperature = sampling->temperature;
-        if (job->logprobs_mode == NEXTOK_LOGPROBS_RAW ||
-            job->logprobs_mode == NEXTOK_LOGPROBS_MASKED) {
-            const bool raw = job->logprobs_mode == NEXTOK_LOGPROBS_RAW;
+        if (form.logprobs_mode == NEXTOK_LOGPROBS_RAW ||
+            form.logprobs_mode == NEXTOK_LOGPROBS_MASKED) {
+            const bool raw = form.logprobs_mode == NEXTOK_LOGPROBS_RAW;
             described = rank_tokens(work, raw ? NT_VIEW_RAW : view & ~NT_VIEW_EDITS);
             temperature = 1.0F;
         }
@@ -257,7 +257,7 @@ static void run_request(const nt_job *job, int32_t request, int64_t slot_id, boo
                         void *scratch) {
     nt_work work = {.keys = scratch};
     work.tallies = (nt_tally *)(work.keys + job->vocab);
-    nt_run_request(&work, &work.row, job, request, slot_id, repeated);
+    nt_run_request(&work, &work.row, job, job->form, request, slot_id, repeated);
 }
 
 const nt_kernel nt_reference_kernel = {scratch_size, run_request};

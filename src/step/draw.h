@@ -58,7 +58,7 @@ NT_OUTLINE nt_key nt_draw_in_nucleus(nt_work *work, nt_kept kept, nt_window wind
         nt_kept_mass(work, &kept, work->row.state.rules.sampling.cut_temperature);
     nt_nucleus nucleus = {window, mass, {0, (uint64_t)1 << 62}, NT_NUCLEUS_GUESS};
     if (window.low == nt_live_window(&work->row).low &&
-        nt_estimate_mass(work, kept.view, mass, &nucleus.total)) {
+        nt_estimate_mass(work, mass, &nucleus.total)) {
         nucleus.next_guess = NEXTOK_MAX_VOCAB; /* only the exact total can say more */
     }
     NT_NO_UNROLL

@@ -58,7 +58,7 @@ NT_INLINE void nt_summarise(nt_work *work, nt_view view, nt_wish wish);
 NT_INLINE uint32_t nt_found(const nt_work *work);
 
 /* The window's first token, or 0. */
-NT_OUTLINE nt_key nt_first(nt_work *work, nt_view view, nt_window window);
+NT_LEAF nt_key nt_first(nt_work *work, nt_view view, nt_window window);
 
 /* A key that probably has somewhat more than `count` tokens above it, or 0. Only a guess. */
 NT_OUTLINE nt_key nt_guess_floor(nt_work *work, nt_view view, int32_t count);
@@ -73,8 +73,8 @@ NT_OUTLINE nt_window nt_fill_histogram(nt_work *work, nt_view view, nt_window wi
                                        nt_measure measure);
 
 /* The winner in the window, or 0. `listed`, unless 0, says that the window is the list's start. */
-NT_OUTLINE nt_key nt_run_race(nt_work *work, nt_view view, nt_window window, int32_t listed,
-                              nt_draw draw);
+NT_LEAF nt_key nt_run_race(nt_work *work, nt_view view, nt_window window, int32_t listed,
+                           nt_draw draw);
 
 /* Write a value for each token of the vocabulary, and a bit for each. */
 NT_OUTLINE void nt_write_values(nt_work *work, nt_view view, nt_window window,
@@ -84,7 +84,7 @@ NT_OUTLINE void nt_write_mask(nt_work *work, nt_view view, nt_window window, uin
 /* The rest are shortcuts, which a back end may decline by returning false. */
 
 /* A narrow range that holds the mass of all live tokens. */
-NT_INLINE bool nt_estimate_mass(nt_work *work, nt_view view, nt_measure mass, nt_range *range);
+NT_INLINE bool nt_estimate_mass(nt_work *work, nt_measure mass, nt_range *range);
 
 /* The softmax of raw logits that hold no NaN or +inf; the summary then serves the raw view too. For
  * a given row it must decline always or never, and give the same bits whatever the crew. */

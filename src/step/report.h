@@ -22,10 +22,10 @@ NT_INLINE void nt_report_kept(nt_work *work, const nt_kept *kept, const nt_outpu
 NT_INLINE void nt_report_values(nt_work *work, const nt_kept *kept, const nt_job *job, nt_at at) {
     const float temperature = work->row.state.rules.sampling.temperature;
     nt_rendering rendering = {{nt_count_measure(), 1.0F, 0.0F},
-                              job->stage == NEXTOK_STAGE_PROBABILITIES};
+                              job->form.stage == NEXTOK_STAGE_PROBABILITIES};
     if (rendering.probabilities) {
         rendering.softmax = nt_kept_softmax(work, kept, temperature);
-    } else if (job->stage == NEXTOK_STAGE_KEPT) {
+    } else if (job->form.stage == NEXTOK_STAGE_KEPT) {
         rendering.softmax.temperature = temperature;
     }
     nt_write_values(work, kept->view, kept->window, rendering, nt_entry(&job->outputs.values, at),
@@ -96,7 +96,7 @@ NT_INLINE void nt_write_logprobs(nt_work *work, nt_view view, nt_window window, 
 NT_INLINE void nt_report_logprobs(nt_work *work, nt_kept kept, int32_t token, const nt_job *job,
                                   nt_at at) {
     const nt_outputs *outputs = &job->outputs;
-    const nt_softmax softmax = nt_described(work, &kept, job->logprobs_mode);
+    const nt_softmax softmax = nt_described(work, &kept, job->form.logprobs_mode);
     if (nt_given(&outputs->entropy)) {
         nt_measure measure = softmax.mass;
         measure.kind = NT_MOMENT;
@@ -116,7 +116,7 @@ NT_INLINE bool nt_report_raw_at_once(nt_work *work, int32_t token, const nt_job 
     const nt_outputs *outputs = &job->outputs;
     nt_softmax softmax;
     int32_t listed = 0;
-    if (!job->wants_raw || job->wants_kept || nt_given(&outputs->entropy) ||
+    if (!job->form.wants_raw || job->form.wants_kept || nt_given(&outputs->entropy) ||
         !nt_list_raw_at_once(work, outputs->top_tokens.width, &softmax, &listed)) {
         return false;
     }

@@ -16,19 +16,19 @@ typedef struct nt_needs {
     nt_wish wish;
 } nt_needs;
 
-NT_INLINE nt_needs nt_needs_of(const nt_job *job, const nt_row *row) {
+NT_INLINE nt_needs nt_needs_of(nt_form form, const nt_row *row) {
     const nt_sampling *sampling = &row->state.rules.sampling;
-    const bool processes = job->task == NT_PROCESS;
+    const bool processes = form.task == NT_PROCESS;
     nt_needs needs;
-    needs.exact = processes || job->wants_kept ||
-                  (job->wants_logprobs && job->logprobs_mode == NEXTOK_LOGPROBS_PROCESSED) ||
-                  job->tests_drafts;
-    needs.tests_draft = job->tests_drafts;
-    needs.draws = !sampling->greedy && (job->task == NT_SAMPLE || job->task == NT_VERIFY);
-    needs.only_first = sampling->greedy && (!processes || job->stage == NEXTOK_STAGE_PROBABILITIES);
-    const bool cuts = processes ? job->stage != NEXTOK_STAGE_EDITED : needs.draws || needs.exact;
+    needs.exact = processes || form.wants_kept ||
+                  (form.wants_logprobs && form.logprobs_mode == NEXTOK_LOGPROBS_PROCESSED) ||
+                  form.tests_drafts;
+    needs.tests_draft = form.tests_drafts;
+    needs.draws = !sampling->greedy && (form.task == NT_SAMPLE || form.task == NT_VERIFY);
+    needs.only_first = sampling->greedy && (!processes || form.stage == NEXTOK_STAGE_PROBABILITIES);
+    const bool cuts = processes ? form.stage != NEXTOK_STAGE_EDITED : needs.draws || needs.exact;
     needs.cuts = cuts && !needs.only_first ? sampling->cuts : 0;
-    if (job->wants_raw) {
+    if (form.wants_raw) {
         needs.wish = NT_WISH_RAW;
     } else {
         const bool top_p_leads = NT_PLAN_STEP(needs.cuts) == NT_TOP_P;
@@ -67,7 +67,7 @@ NT_INLINE nt_choice nt_choose(nt_work *work, nt_view view, nt_needs needs, int32
 /* A row with +inf logits, or with nothing but stop tokens, is tried again in another view. */
 NT_OUTLINE nt_choice nt_choose_again(nt_work *work, nt_choice choice, const nt_job *job,
                                      int32_t proposal) {
-    const nt_needs needs = nt_needs_of(job, &work->row);
+    const nt_needs needs = nt_needs_of(job->form, &work->row);
     for (;;) {
         nt_view view = choice.kept.view;
         if ((nt_found(work) & NEXTOK_STATUS_INF) && !(view & NT_VIEW_INFINITE)) {
@@ -87,13 +87,13 @@ NT_OUTLINE void nt_report(nt_work *work, nt_kept kept, bool only_first, int32_t 
     if (only_first) {
         nt_keep_down_to(work, &kept, kept.first);
     }
-    if (NT_RARELY(job->task == NT_PROCESS)) {
+    if (NT_RARELY(job->form.task == NT_PROCESS)) {
         nt_report_values(work, &kept, job, at);
     }
-    if (NT_RARELY(job->wants_kept)) {
+    if (NT_RARELY(job->form.wants_kept)) {
         nt_report_kept(work, &kept, &job->outputs, at);
     }
-    if (job->wants_logprobs) {
+    if (job->form.wants_logprobs) {
         nt_report_logprobs(work, kept, token, job, at);
     }
     if (work->row.appends && work->row.touched) {
@@ -101,9 +101,9 @@ NT_OUTLINE void nt_report(nt_work *work, nt_kept kept, bool only_first, int32_t 
     }
 }
 
-NT_INLINE nt_verdict nt_decide(nt_work *work, nt_row *row, const nt_job *job, nt_at result,
-                               int32_t proposal) {
-    const nt_needs needs = nt_needs_of(job, row);
+NT_INLINE nt_verdict nt_decide(nt_work *work, nt_row *row, const nt_job *job, nt_form form,
+                               nt_at result, int32_t proposal) {
+    const nt_needs needs = nt_needs_of(form, row);
     const nt_view view = nt_full_view(row);
     nt_summarise(work, view, needs.wish);
     nt_choice choice = nt_choose(work, view, needs, proposal);
@@ -113,8 +113,8 @@ NT_INLINE nt_verdict nt_decide(nt_work *work, nt_row *row, const nt_job *job, nt
         verdict.status = nt_found(work);
     }
     if (choice.chosen) {
-        verdict.token = job->task == NT_SCORE ? proposal : nt_key_token(choice.chosen);
-        if (job->task == NT_PROCESS || job->wants_kept || job->wants_logprobs) {
+        verdict.token = form.task == NT_SCORE ? proposal : nt_key_token(choice.chosen);
+        if (form.task == NT_PROCESS || form.wants_kept || form.wants_logprobs) {
             if (!nt_report_raw_at_once(work, verdict.token, job, result)) {
                 nt_report(work, choice.kept, needs.only_first, verdict.token, job, result);
             }
