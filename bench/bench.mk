@@ -22,9 +22,9 @@ run_bench = cmake --build $(1) --parallel $(JOBS) --target bench-programs nextok
 
 bench: $(VENV)/.extra-bench $(LLAMA_PREFIX)/include/llama.h
 	-test -f $(RECORDING) || $(VENV_PYTHON) bench/record.py $(RECORDING)
-	$(IN_VENV) $(call configure,$(BUILD)/bench,$(VENV_PYTHON)) -DNEXTOK_CUDA=OFF -DNEXTOK_BENCH=ON \
+	$(IN_VENV) $(call configure,$(BUILD)/cpu,$(VENV_PYTHON)) -DNEXTOK_CUDA=OFF -DNEXTOK_BENCH=ON \
 		-DCMAKE_PREFIX_PATH=$(abspath $(LLAMA_PREFIX))
-	$(IN_VENV) $(call run_bench,$(BUILD)/bench,$(VENV_PYTHON),$(BUILD)/bench.json) $(ARGS)
+	$(IN_VENV) $(call run_bench,$(BUILD)/cpu,$(VENV_PYTHON),$(BUILD)/bench.json) $(ARGS)
 
 bench-gpu:
 	$(call configure,$(BUILD)/gpu,$(PYTHON)) -DNEXTOK_CUDA=ON -DNEXTOK_BENCH=ON \
