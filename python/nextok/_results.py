@@ -145,11 +145,24 @@ def checked_count(value: Any, name: str, limit: int) -> int:
 
 
 def _check_top_width(out: Result, logprobs: int) -> None:
-    shape = shape_of(out.top_tokens, "out.top_tokens")
-    if shape[-1:] != (logprobs,):
-        raise ValueError(
-            f"out.top_tokens has shape {shape}; logprobs={logprobs} needs as many columns"
-        )
+    if out.top_tokens is not None:
+        shape = shape_of(out.top_tokens, "out.top_tokens")
+        if shape[-1:] != (logprobs,):
+            raise ValueError(
+                f"out.top_tokens has shape {shape}; logprobs={logprobs} needs as many columns"
+            )
+
+
+def is_ready_for_sample(out: Result, logprobs: int | None) -> bool:
+    """Whether `collect` would have nothing to add. Skipping it saves up to a microsecond."""
+    if type(out) is not Result or out.tokens is None or out.status is None:
+        return False
+    if logprobs is None:
+        return True
+    if out.logprob is None or out.rank is None or out.top_logprobs is None:
+        return False
+    shape = getattr(out.top_tokens, "shape", ())
+    return type(logprobs) is int and len(shape) == 2 and shape[1] == logprobs
 
 
 def collect(
@@ -167,12 +180,8 @@ def collect(
     elif not isinstance(out, Result):
         raise TypeError(f"out is a {type(out).__name__}; it must be a nextok.Result")
     if logprobs is not None:
-        # A loop that reuses its Result skips the checks, which would cost half a microsecond.
-        shape = getattr(out.top_tokens, "shape", None)
-        if type(logprobs) is not int or not shape or shape[-1] != logprobs:
-            logprobs = checked_count(logprobs, "logprobs", _native.MAX_TOP_LOGPROBS)
-            if out.top_tokens is not None:
-                _check_top_width(out, logprobs)
+        logprobs = checked_count(logprobs, "logprobs", _native.MAX_TOP_LOGPROBS)
+        _check_top_width(out, logprobs)
         names += ("logprob", "rank", "top_tokens", "top_logprobs")
     if entropy:
         names += ("entropy",)

@@ -10,7 +10,7 @@ import numpy as np
 from nextok import _frameworks, _native, _results
 from nextok._frameworks import Array
 from nextok._params import Params, as_tuple
-from nextok._results import Layout, Result, shape_of, step_layout
+from nextok._results import Layout, Result, is_ready_for_sample, shape_of, step_layout
 
 
 @dataclass(frozen=True, slots=True)
@@ -206,6 +206,9 @@ class Sampler:
             out: The arrays to fill.
         """
         batch = (logits, slots, mask, mask_rows, logits_rows, positions, append)
+        if out is not None and not (entropy or kept) and is_ready_for_sample(out, logprobs):
+            _native.sample(self._handle, batch, logprobs_mode, out)
+            return out
         return _results.collect(
             lambda result: _native.sample(self._handle, batch, logprobs_mode, result),
             lambda: step_layout(logits, logits_rows, self._vocab_size),

@@ -208,6 +208,19 @@ def test_out_is_filled_completed_and_returned(sampler, logits):
         sampler.sample(logits, [0, 1], logprobs=2, out=out)
 
 
+@pytest.mark.parametrize(
+    ("name", "asked"),
+    [(name, {"logprobs": 3}) for name in ("logprob", "rank", "top_tokens", "top_logprobs")]
+    + [("tokens", {}), ("status", {}), ("entropy", {"entropy": 1}), ("kept_mask", {"kept": 1})],
+)
+def test_a_reused_result_regains_any_array_that_it_lacks(sampler, logits, name, asked):
+    out = sampler.sample(logits, [0, 1], append=False, **asked)
+    expected = getattr(out, name).tolist()
+    setattr(out, name, None)
+    sampler.sample(logits, [0, 1], out=out, **asked)
+    assert getattr(out, name).tolist() == expected
+
+
 def test_a_refused_call_leaves_out_as_it_was(sampler, logits):
     out = Result(tokens=np.zeros(1, np.int32))
     with pytest.raises(ValueError, match="tokens"):
