@@ -161,7 +161,7 @@ def is_ready_for_sample(out: Result, logprobs: int | None) -> bool:
         return True
     if out.logprob is None or out.rank is None or out.top_logprobs is None:
         return False
-    shape = getattr(out.top_tokens, "shape", ())
+    shape: Shape = getattr(out.top_tokens, "shape", ())
     return type(logprobs) is int and len(shape) == 2 and shape[1] == logprobs
 
 
