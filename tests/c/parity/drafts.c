@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-#define MOST_DRAFTS 7
+#define MOST_DRAFTS 33
 
 /* One request's drafts. Row first_row follows its history, and row first_row + i + 1 draft i. */
 typedef struct proposal {
@@ -71,7 +71,8 @@ static void foresee(scenario *run, const call *verify, proposal *drafts) {
     if (!copy_to_spare_slot(run, get_integer(verify->arrays[SLOTS], drafts->request))) {
         return;
     }
-    for (int64_t node = -1, depth = 0; !one_in(random, 6); depth++) {
+    int64_t right = one_in(random, 2) ? drafts->count : random_below(random, drafts->count + 1);
+    for (int64_t node = -1, depth = 0; depth < right; depth++) {
         int64_t child = -1;
         for (int64_t i = 0; i < drafts->count; i++) {
             child = drafts->parents[i] == node && (child < 0 || one_in(random, 2)) ? i : child;
@@ -99,6 +100,10 @@ static void fill_draft_probs(scenario *run, nextok_array probs, nextok_array log
     }
     for (int64_t i = 0; i < vocab && total > 0; i++) {
         weights[i] /= total;
+    }
+    if (token >= 0 && token < vocab && one_in(&run->source.random, 60)) {
+        static const float odd[] = {NAN, -0.5F, 0};
+        weights[token] = PICK(&run->source.random, odd);
     }
     store_reals(probs, weights, vocab);
 }
@@ -139,7 +144,7 @@ static void propose(scenario *run, call *verify, proposal *drafts, int64_t place
 }
 
 static void add_draft_arrays(scenario *run, call *verify, shape size) {
-    int64_t style = random_below(&run->source.random, 3);
+    int64_t style = random_below(&run->source.random, 4);
     verify->arrays[GIVEN] = random_array(run, random_index_type(run), size);
     if (style == 0) {
         verify->arrays[PARENTS] = random_array(run, random_index_type(run), size);
@@ -159,10 +164,25 @@ static void add_verify_outputs(scenario *run, trial *test, int64_t requests, int
     }
 }
 
+/* CUDA runs the rows of up to 15 drafts at once, and more of them one after another. */
+static int64_t random_most_drafts(scenario *run) {
+    static const int64_t edges[] = {0, 0, 1, 15, 15, 16, 16, 17, MOST_DRAFTS};
+    rng *random = &run->source.random;
+    if (run->source.vocab > 300000) {
+        return 1;
+    }
+    bool few = run->source.vocab > 40000 && !one_in(random, 4); /* the reference is slow */
+    return one_in(random, 2) && !few ? PICK(random, edges)
+                                     : random_between(random, 1, few ? 5 : 15);
+}
+
 trial verify_trial(scenario *run) {
     rng *random = &run->source.random;
-    int64_t most = random_between(random, 1, run->source.vocab > 300000 ? 1 : MOST_DRAFTS);
+    int64_t most = random_most_drafts(run);
     int64_t requests = (run->batch + most) / (most + 1);
+    if (run->source.vocab < 10000 && requests + 3 <= run->slots) {
+        requests += random_below(random, 4);
+    }
     bool ragged = one_in(random, 3);
     /* Rows after a rejected draft decide nothing, so only requests count as rows compared. */
     trial test = new_trial(run, SAMPLER_VERIFY, requests);
@@ -180,6 +200,9 @@ trial verify_trial(scenario *run) {
     add_logits(run, &test, ragged || one_in(random, 2) ? rows : (shape){2, {requests, most + 1}});
     add_mask(run, &test, rows);
     add_slots(run, &test, requests);
+    if (one_in(random, 2)) {
+        start_sensitive_requests(run, test.call.arrays[SLOTS]);
+    }
     if (one_in(random, 4)) {
         add_positions(run, &test, (shape){1, {requests}});
     }

@@ -256,11 +256,26 @@ static void add_setting(scenario *run, trial *test, argument which, shape size) 
     test->call.arrays[which] = array;
 }
 
+/* A rank depends on how ties fall, so other tokens, near and far, get this one's logit. */
+static void tie_with(scenario *run, nextok_array logits, int64_t token) {
+    rng *random = &run->source.random;
+    for (int64_t i = random_between(random, 1, 40); i > 0; i--) {
+        int64_t near =
+            (token + run->source.vocab - 1 + random_below(random, 3)) % run->source.vocab;
+        int64_t other = one_in(random, 8) ? near : random_token(&run->source);
+        memmove(element(logits, other), element(logits, token), element_size(logits));
+    }
+}
+
 static void add_scored_tokens(scenario *run, trial *test, shape rows) {
     nextok_array tokens = random_array(run, random_index_type(run), rows);
     for (int64_t i = 0; i < element_count(tokens); i++) {
         int64_t token = one_in(&run->source.random, 20) ? -100 : random_token(&run->source);
         set_integer(tokens, i, spoil(run, tokens) ? run->source.vocab : token);
+        if (token >= 0 && !present(test->call.arrays[LOGITS_ROWS]) &&
+            one_in(&run->source.random, 2)) {
+            tie_with(run, row_of(test->call.arrays[LOGITS], i), token);
+        }
     }
     test->call.arrays[GIVEN] = tokens;
 }

@@ -92,17 +92,21 @@ static void create_engines(scenario *run) {
 }
 
 static trial random_trial(scenario *run) {
-    switch (random_below(&run->source.random, 16)) {
+    switch (random_below(&run->source.random, 20)) {
     case 0:
         return sampler_trial(run, SAMPLER_PROCESS);
     case 1:
     case 2:
+    case 8:
+    case 9:
+    case 10:
         return verify_trial(run);
     case 3:
     case 4:
     case 5:
         return stateless_trial(run, STATELESS_SAMPLE);
     case 6:
+    case 11:
         return stateless_trial(run, STATELESS_SCORE);
     case 7:
         return stateless_trial(run, STATELESS_PROCESS);

@@ -73,6 +73,8 @@ trial verify_trial(scenario *run);
 
 /* slots.c */
 void start_all_slots(scenario *run);
+/* Restarts these slots with requests whose next draw turns on each of their last few tokens. */
+void start_sensitive_requests(scenario *run, nextok_array slots);
 void change_slots(scenario *run);
 
 #endif

@@ -72,6 +72,39 @@ void start_all_slots(scenario *run) {
     start_random_slots(run, run->slots - one_in(&run->source.random, 8));
 }
 
+/* Strong penalties of either sign over a window that a chain of drafts outruns, and stop tokens
+ * whose ban ends within such a chain. */
+static nextok_request sensitive_request(scenario *run, int64_t slot) {
+    static const float factors[] = {1, 1.3F, 2, 0.8F, 0.5F};
+    static const float amounts[] = {0, 0.5F, 2, 20, -0.5F, -2, -20};
+    static const int64_t windows[] = {1, 2, 3, 7, 16, INT32_MAX, INT32_MAX};
+    rng *random = &run->source.random;
+    nextok_request request = random_request(run, slot);
+    nextok_params *params = pool_allocate(&run->memory, sizeof *params);
+    *params = *request.params;
+    params->repetition_penalty = PICK(random, factors);
+    params->frequency_penalty = PICK(random, amounts);
+    params->presence_penalty = PICK(random, amounts);
+    params->penalty_window = PICK(random, windows);
+    if (one_in(random, 3)) {
+        params->stop_tokens = run->source.leaders;
+        params->stop_token_count = (size_t)random_between(random, 1, 2);
+        params->min_tokens = element_count(request.output) + random_below(random, 18);
+    }
+    request.params = params;
+    return request;
+}
+
+void start_sensitive_requests(scenario *run, nextok_array slots) {
+    for (int64_t i = 0; i < element_count(slots); i++) {
+        int64_t slot = get_integer(slots, i);
+        if (slot >= 0 && slot < run->slots) {
+            nextok_request request = sensitive_request(run, slot);
+            start_requests(run, &request, 1);
+        }
+    }
+}
+
 static void update_slot(scenario *run, int64_t slot) {
     rng *random = &run->source.random;
     nextok_request request = random_request(run, slot);
