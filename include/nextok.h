@@ -101,7 +101,8 @@ typedef enum nextok_dtype {
  *
  * Ids and indices are 32- or 64-bit integers. An argument with "a value a row" also takes one value
  * for all rows. Such small inputs may be in host memory even when the call runs on CUDA; logits,
- * masks, probabilities and all outputs are on the call's device. */
+ * masks, probabilities and all outputs are on the call's device. An output must not overlap another
+ * array of its call. */
 typedef struct nextok_array {
     void *data;
     int32_t dtype;  /* a nextok_dtype */
@@ -443,8 +444,8 @@ static inline nextok_settings nextok_default_settings(void) {
 NEXTOK_API nextok_error nextok_sample(const nextok_settings *settings, const nextok_batch *batch,
                                       const nextok_results *results);
 
-/* Gives the results that nextok_sample would give had it drawn `tokens`, a value a row. A negative
- * token marks a padding row. */
+/* Gives the results that nextok_sample would give had it drawn `tokens`, one for each row. A
+ * negative token marks a padding row. */
 NEXTOK_API nextok_error nextok_score(const nextok_settings *settings, const nextok_batch *batch,
                                      nextok_array tokens, const nextok_results *results);
 

@@ -21,7 +21,7 @@ static bool match_axes(const nextok_array *array, uint32_t kind, nt_axes axes, s
     const int64_t inner = axes.inner == NT_ONE_AXIS ? 1 : axes.inner;
     *found = (steps){0, 0};
     if (leading == 0) {
-        return axes.outer * inner == 1 || (kind & NT_BROADCAST);
+        return axes.outer * inner == 1 || (kind & (NT_BROADCAST | NT_SCALAR_TOO));
     }
     if (leading == 1 && array->shape[0] == axes.outer * inner) {
         *found = (steps){stride_of(array, 0) * inner, inner > 1 ? stride_of(array, 0) : 0};
@@ -108,6 +108,54 @@ nextok_error nt_check_width(const char *name, const nt_column *column, int64_t l
     if (nt_given(column) && column->width < least) {
         return NT_REFUSE("%s has %d columns, but needs at least %" PRId64 " (%s)", name,
                          column->width, least, why);
+    }
+    return NEXTOK_OK;
+}
+
+/* The bytes that the axes from `first_axis` on span: from `low` up to `high`. */
+typedef struct extent {
+    int64_t low, high;
+} extent;
+
+static extent extent_of(const nextok_array *array, int64_t first_axis) {
+    const int64_t size = nt_dtype_size(array->dtype);
+    extent result = {(int64_t)(intptr_t)array->data, (int64_t)(intptr_t)array->data + size};
+    for (int64_t axis = first_axis; axis < array->ndim; axis++) {
+        if (array->shape[axis] == 0) {
+            return (extent){0, 0};
+        }
+        const int64_t reach = (array->shape[axis] - 1) * array->strides[axis] * size;
+        result.low += NT_MIN(reach, 0);
+        result.high += NT_MAX(reach, 0);
+    }
+    return result;
+}
+
+static int64_t row_bytes(const nextok_array *array) {
+    return array->ndim > 0 ? llabs(array->strides[0]) * nt_dtype_size(array->dtype) : 0;
+}
+
+static bool may_overlap(const nextok_array *a, const nextok_array *b) {
+    const extent all_a = extent_of(a, 0);
+    const extent all_b = extent_of(b, 0);
+    const int64_t period = row_bytes(a);
+    if (a->device != b->device || all_a.high <= all_b.low || all_b.high <= all_a.low) {
+        return false;
+    }
+    if (period == 0 || period != row_bytes(b)) {
+        return true;
+    }
+    const extent row_a = extent_of(a, 1);
+    const extent row_b = extent_of(b, 1);
+    const int64_t offset = ((row_b.low - row_a.low) % period + period) % period;
+    return offset < row_a.high - row_a.low || offset + (row_b.high - row_b.low) > period;
+}
+
+nextok_error nt_check_apart(const char *output_name, const nextok_array *output,
+                            const char *input_name, const nextok_array *input) {
+    if (nt_present(output) && nt_present(input) && may_overlap(output, input)) {
+        return NT_REFUSE("%s overlaps %s, but must be an array of its own", output_name,
+                         input_name);
     }
     return NEXTOK_OK;
 }

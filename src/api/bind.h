@@ -22,9 +22,11 @@ static inline nt_axes nt_one_axis(int64_t length) {
 enum {
     NT_OPTIONAL = 1,
     NT_OUTPUT = 2,
-    NT_VECTORS = 4,   /* a last, contiguous axis follows the leading ones */
-    NT_HOST_TOO = 8,  /* small enough to be copied from the host */
-    NT_BROADCAST = 16 /* one value may serve all rows, or all along the second axis */
+    NT_VECTORS = 4,    /* a last, contiguous axis follows the leading ones */
+    NT_HOST_TOO = 8,   /* small enough to be copied from the host */
+    NT_BROADCAST = 16, /* one value may serve all rows, or all along the second axis */
+    NT_SCALAR_TOO =
+        32 /* one may serve all only if it has no axes, since a short array is likely a slip */
 };
 
 #define NT_VALUE_A_ROW (NT_HOST_TOO | NT_BROADCAST)
@@ -58,6 +60,10 @@ nextok_error nt_bind(nt_binder *binder, const char *name, const nextok_array *ar
 /* Refuses vectors that are narrower than `least` elements. */
 nextok_error nt_check_width(const char *name, const nt_column *column, int64_t least,
                             const char *why);
+
+/* Refuses an output that may share memory with an input. Views that interleave row by row pass. */
+nextok_error nt_check_apart(const char *output_name, const nextok_array *output,
+                            const char *input_name, const nextok_array *input);
 
 /* Refuses a stream that is being captured. `what` says what cannot be captured, and what to do. */
 nextok_error nt_check_not_capturing(const nt_runtime *runtime, void *stream, const char *what);

@@ -14,7 +14,9 @@ static nextok_error bind_indexed(nt_call *call, const char *name, const nextok_a
 /* An index that is a host scalar can be refused; those in arrays give their row BAD_INPUT. */
 static nextok_error bind_index(nt_call *call, const char *name, const nextok_array *array,
                                nt_axes axes, int64_t low, int64_t high, nt_column *column) {
-    NT_TRY(nt_bind(&call->binder, name, array, NT_INTEGER_TYPES, NT_OPTIONAL | NT_VALUE_A_ROW, axes,
+    const bool per_draft = call->job.form.task == NT_VERIFY && column == &call->job.mask_rows;
+    NT_TRY(nt_bind(&call->binder, name, array, NT_INTEGER_TYPES,
+                   NT_OPTIONAL | NT_HOST_TOO | (per_draft ? NT_SCALAR_TOO : NT_BROADCAST), axes,
                    column));
     call->job.form.has_extras |= nt_given(column);
     const bool scalar = nt_given(column) && array->ndim == 0 && array->device == NEXTOK_CPU;
@@ -116,9 +118,8 @@ nextok_error nt_bind_results(nt_call *call, const nextok_results *results) {
     NT_TRY(bind_output(call, "kept_mask", &results->kept_mask, NT_WORD_TYPES, NT_VECTORS,
                        &job->outputs.kept_mask));
     job->form.wants_kept = nt_given(&job->outputs.kept_count) || nt_given(&job->outputs.kept_mask);
-    if (job->mask.data && job->mask.data == job->outputs.kept_mask.data) {
-        return NT_REFUSE("kept_mask is the mask itself, but must be an array of its own");
-    }
+    NT_TRY(nt_check_apart("kept_mask", &results->kept_mask, "mask", &call->batch.mask));
+    NT_TRY(nt_check_apart("status", &results->status, "tokens", &results->tokens));
     return nt_check_width("kept_mask", &job->outputs.kept_mask, NT_CEIL_DIV(job->vocab, NT_BLOCK),
                           "a word for every 32 tokens");
 }
@@ -132,12 +133,13 @@ nextok_error nt_bind_values(nt_call *call, nextok_stage stage, const nextok_arra
     NT_TRY(nt_bind(&call->binder, "values", values, NT_LOGIT_TYPES, NT_OUTPUT | NT_VECTORS,
                    call->results, column));
     NT_TRY(nt_check_width("values", column, job->vocab, "the vocab_size"));
-    if (column->data && column->data == job->logits.data &&
-        (nt_given(&job->logits_rows) || column->dtype != job->logits.dtype ||
-         column->outer_stride != job->logits.outer_stride ||
-         column->inner_stride != job->logits.inner_stride)) {
+    const bool in_place = column->data == job->logits.data && !nt_given(&job->logits_rows) &&
+                          column->dtype == job->logits.dtype &&
+                          column->outer_stride == job->logits.outer_stride &&
+                          column->inner_stride == job->logits.inner_stride;
+    if (!in_place && nt_check_apart("values", values, "logits", &call->batch.logits)) {
         return NT_REFUSE(
-            "values starts where logits does, but working in place takes the same dtype and "
+            "values overlaps logits, but working in place takes the same start, dtype and "
             "strides, and no logits_rows");
     }
     return bind_status(call, status);
@@ -187,6 +189,7 @@ nextok_error nt_bind_drafts(nt_call *call, const nextok_drafts *drafts,
     call->job.form.tests_drafts = nt_present(&drafts->probs);
     NT_TRY(shape_drafts(call, drafts, results, &axes));
     binder->rows_from = "slots and drafts";
+    NT_TRY(nt_check_apart("tokens", &results->tokens, "drafts", &drafts->tokens));
     const uint32_t small = NT_OPTIONAL | NT_HOST_TOO;
     const uint32_t output = NT_OPTIONAL | NT_OUTPUT;
     const nt_axes paths = {call->requests.outer, bound->most};
@@ -233,7 +236,9 @@ static nextok_error plan_settings(nt_job *job) {
 
 static nextok_error bind_seed(nt_call *call, const nextok_array *seed) {
     nt_settings *settings = &call->job.settings;
-    NT_TRY(nt_bind(&call->binder, "seed", seed, NT_INTEGER_TYPES, NT_OPTIONAL | NT_VALUE_A_ROW,
+    nextok_array bits = *seed; /* all 64 count, whatever the sign */
+    bits.dtype = seed->dtype == NEXTOK_U64 ? NEXTOK_I64 : seed->dtype;
+    NT_TRY(nt_bind(&call->binder, "seed", &bits, NT_INTEGER_TYPES, NT_OPTIONAL | NT_VALUE_A_ROW,
                    call->requests, &settings->seed));
     if (call->job.form.task != NT_SAMPLE) {
         return NEXTOK_OK;

@@ -1,10 +1,19 @@
 #include "api/params.h"
 
+#include <stdio.h>
+#include <stdlib.h>
+
 /* Positions are sums of such counts, and must not overflow. */
 #define MAX_DROPPED ((int64_t)1 << 60)
 
 static nextok_error check_real(const char *name, float value, bool valid, const char *allowed) {
-    return valid ? NEXTOK_OK : NT_REFUSE("%s is %g, but must be %s", name, (double)value, allowed);
+    if (valid) {
+        return NEXTOK_OK;
+    }
+    char brief[32];
+    (void)snprintf(brief, sizeof brief, "%g", (double)value);
+    const int digits = strtof(brief, NULL) == value ? 6 : FLT_DECIMAL_DIG;
+    return NT_REFUSE("%s is %.*g, but must be %s", name, digits, (double)value, allowed);
 }
 
 nextok_error nt_check_convention(int64_t convention) {

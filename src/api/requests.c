@@ -175,6 +175,12 @@ static nextok_error pack_command(const nextok_sampler *sampler, packer *pack, co
     command->allowed = pack_allowed(sampler, pack, params);
     NT_TRY(pack_ids(sampler, pack, "prompt", &request->prompt, &command->prompt));
     NT_TRY(pack_ids(sampler, pack, "output", &request->output, &command->output));
+    if (params->dropped_output > 0 && command->prompt.length > 0) {
+        return NT_REFUSE("dropped_output is %" PRId64
+                         ", but must be 0 when a prompt is given: parameters from a history "
+                         "describe that history",
+                         params->dropped_output);
+    }
     const int64_t length = (int64_t)command->prompt.length + command->output.length;
     if (length > sampler->slots.max_history) {
         return NT_REFUSE("prompt and output have %" PRId64 " tokens, but max_history is %d", length,

@@ -92,8 +92,8 @@ static nextok_error bind_task(nt_call *call, const arguments *given) {
     }
     NT_TRY(nt_bind_batch(call));
     if (given->task == NT_SCORE) {
-        NT_TRY(nt_bind(&call->binder, "tokens", given->scored, NT_INTEGER_TYPES, NT_VALUE_A_ROW,
-                       call->requests, &call->job.scored));
+        NT_TRY(nt_bind(&call->binder, "tokens", given->scored, NT_INTEGER_TYPES,
+                       NT_HOST_TOO | NT_SCALAR_TOO, call->requests, &call->job.scored));
     }
     return nt_bind_results(call, &results);
 }

@@ -36,8 +36,9 @@ NT_INLINE char *nt_entry(const nt_column *column, nt_at at) {
 }
 
 NT_INLINE int64_t nt_load_integer(const void *entry, int32_t dtype) {
-    if (dtype == NEXTOK_I64 || dtype == NEXTOK_U64) {
-        return *(const int64_t *)entry;
+    if (dtype == NEXTOK_I64 || dtype == NEXTOK_U64) { /* an unsigned one is never padding */
+        const int64_t value = *(const int64_t *)entry;
+        return dtype == NEXTOK_U64 && value < 0 ? INT64_MAX : value;
     }
     if (NT_RARELY(dtype == NEXTOK_BOOL)) {
         return *(const uint8_t *)entry;

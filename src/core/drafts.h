@@ -36,6 +36,17 @@ NT_INLINE int64_t nt_draft_parent(const nt_drafts *drafts, nt_tree tree, int32_t
                : node - 1;
 }
 
+/* Points an admitted row's residual at the distribution that the node's draft was drawn from. A NaN
+ * or a logprob there would have every draft accepted; a 0 may be a half that underflowed. */
+NT_INLINE void nt_aim_residual(const nt_drafts *drafts, nt_tree tree, int32_t node, nt_row *row) {
+    row->residual.draft_probs = nt_entry(&drafts->probs, nt_draft_at(drafts, tree, node));
+    row->residual.dtype = drafts->probs.dtype;
+    if (!(nt_load_element(row->residual.draft_probs, row->residual.dtype,
+                          nt_draft_token(drafts, tree, node)) >= 0.0F)) {
+        nt_refuse_row(row, NEXTOK_STATUS_BAD_INPUT);
+    }
+}
+
 /* Whether the node's ancestors end at the root, with no cycle and no index out of range. */
 NT_INLINE bool nt_is_rooted(const nt_drafts *drafts, nt_tree tree, int64_t node) {
     for (int32_t steps = 0; steps < tree.count && node >= 0 && node < tree.count; steps++) {
@@ -44,18 +55,29 @@ NT_INLINE bool nt_is_rooted(const nt_drafts *drafts, nt_tree tree, int64_t node)
     return node == NT_ROOT;
 }
 
+NT_INLINE int64_t nt_drafts_before(const nt_drafts *drafts, int32_t request) {
+    return request > 0 ? nt_integer(&drafts->ends, nt_row_at(request - 1, 0)) : 0;
+}
+
+/* One bad end shifts the rows of other requests too, so all must be in order for any to be trusted.
+ */
+NT_OUTLINE nt_tree nt_read_ragged_tree(const nt_job *job, int32_t request) {
+    const nt_drafts *drafts = &job->drafts;
+    bool bad = nt_integer(&drafts->ends, nt_row_at(job->requests - 1, 0)) != drafts->total;
+    NT_TEAM_FOR(other, job->requests) {
+        bad |= nt_integer(&drafts->ends, nt_row_at(other, 0)) < nt_drafts_before(drafts, other);
+    }
+    nt_tree tree = {nt_drafts_before(drafts, request), request, -1};
+    if (!nt_team_any(bad) && nt_drafts_before(drafts, request + 1) - tree.first <= drafts->most) {
+        tree.count = (int32_t)(nt_drafts_before(drafts, request + 1) - tree.first);
+    }
+    return tree;
+}
+
 NT_INLINE nt_tree nt_read_tree(const nt_job *job, int32_t request) {
     const nt_drafts *drafts = &job->drafts;
-    nt_tree tree = {0, request, drafts->most};
-    if (nt_given(&drafts->ends)) {
-        const int64_t end = nt_integer(&drafts->ends, nt_row_at(request, 0));
-        tree.first = request > 0 ? nt_integer(&drafts->ends, nt_row_at(request - 1, 0)) : 0;
-        const bool last = request == job->requests - 1;
-        const bool valid = tree.first >= 0 && end >= tree.first &&
-                           end - tree.first <= drafts->most &&
-                           (last ? end == drafts->total : end <= drafts->total);
-        tree.count = valid ? (int32_t)(end - tree.first) : -1;
-    }
+    const nt_tree padded = {0, request, drafts->most};
+    nt_tree tree = nt_given(&drafts->ends) ? nt_read_ragged_tree(job, request) : padded;
     bool bad = false;
     NT_TEAM_FOR(node, tree.count) {
         const int64_t token = nt_draft_token(drafts, tree, node);

@@ -111,6 +111,10 @@ NT_OUTLINE uint32_t nt_admit_settings(const nt_job *job, nt_at at, nt_row *row) 
 
 /* For the team. Copies the slot's state into the row, if there is such a slot. */
 NT_INLINE void nt_fetch_state(const nt_job *job, int64_t id, nt_row *row) {
+    nt_team_sync();
+    if (nt_team_leader()) {
+        row->pending_count = 0;
+    }
     NT_TEAM_FOR(i, id >= 0 && id < job->slots.count ? (int32_t)(sizeof(nt_state) / sizeof(nt_bulk))
                                                     : 0) {
         ((nt_bulk *)&row->state)[i] = ((const nt_bulk *)&job->slots.states[id])[i];
@@ -186,6 +190,12 @@ NT_INLINE void nt_admit(const nt_job *job, nt_form form, const nt_place *place, 
     }
     row->status = nt_first_needed(&row->state) < row->state.oldest ? NEXTOK_STATUS_TRUNCATED : 0;
     row->runs = true;
+}
+
+/* Overrules the admission of a row that would have run. */
+NT_INLINE void nt_refuse_row(nt_row *row, uint32_t status) {
+    row->status = row->runs ? status : row->status;
+    row->runs = false;
 }
 
 #endif

@@ -25,12 +25,6 @@ NT_INLINE nt_verdict nt_decide(nt_work *work, nt_row *row, const nt_job *job, nt
 /* Defined by the back end: a hint that these logits may be the next to be read. */
 NT_INLINE void nt_expect_logits(const nt_job *job, nt_at source);
 
-/* Overrules the admission of a row that would have run. */
-NT_INLINE void nt_refuse_row(nt_row *row, uint32_t status) {
-    row->status = row->runs ? status : row->status;
-    row->runs = false;
-}
-
 /* Runs a row that the leader has set up. The verdict's status is all of the row's. */
 NT_INLINE nt_verdict nt_run_row(nt_work *work, nt_row *row, const nt_job *job, nt_form form,
                                 nt_at result, int32_t proposal) {
@@ -75,9 +69,7 @@ NT_INLINE int32_t nt_set_up_draft(const nt_job *job, const nt_walk *walk, int64_
         if (walk->tree.count < 0) {
             nt_refuse_row(row, NEXTOK_STATUS_BAD_INPUT);
         } else if (draft >= 0) {
-            row->residual.draft_probs =
-                nt_entry(&drafts->probs, nt_draft_at(drafts, walk->tree, next));
-            row->residual.dtype = drafts->probs.dtype;
+            nt_aim_residual(drafts, walk->tree, next, row);
         }
     }
     if (next < walk->tree.count) {

@@ -5,6 +5,16 @@
 #include "core/race.h"
 #include "core/slot.h"
 
+/* The most drafts that a row can assume to have been appended. */
+#define NT_MAX_ASSUMED 15
+
+/* A change to a token's counts that the slot's notes do not have. */
+typedef struct nt_pending {
+    int32_t token;
+    int16_t in_prompt;
+    int16_t in_output;
+} nt_pending;
+
 typedef struct nt_row {
     nt_state state; /* a copy; made up from the settings where there is no slot */
     nt_slot slot;
@@ -20,7 +30,9 @@ typedef struct nt_row {
     uint32_t status; /* the flags that are known before the logits are read */
     bool runs;       /* false in padding rows and refused rows */
     bool appends;
-    bool linear; /* the values are probabilities */
+    bool linear;           /* the values are probabilities */
+    int32_t pending_count; /* 0 unless the back end runs a request's rows at once */
+    nt_pending pending[2 * NT_MAX_ASSUMED];
 } nt_row;
 
 /* A view says how much of the request applies to the logits. With none, they are raw. In every view
@@ -72,7 +84,17 @@ NT_INLINE uint32_t nt_allowed_word(const nt_row *row, nt_view view, int32_t bloc
 }
 
 NT_INLINE uint32_t nt_touched_word(const nt_row *row, nt_view view, int32_t block) {
-    return (view & NT_VIEW_BANS) && row->touched ? row->touched[block] : 0;
+    if (!(view & NT_VIEW_BANS) || !row->touched) {
+        return 0;
+    }
+    uint32_t word = row->touched[block];
+    NT_NO_UNROLL
+    for (int32_t i = 0; i < row->pending_count; i++) {
+        word |= (uint32_t)row->pending[i].token / NT_BLOCK == (uint32_t)block
+                    ? nt_token_bit(row->pending[i].token)
+                    : 0;
+    }
+    return word;
 }
 
 NT_INLINE bool nt_tally_bans(nt_tally tally, nt_view view) {
@@ -97,9 +119,15 @@ NT_INLINE uint32_t nt_logit_status(float logit) {
 
 /* The value of a touched token whose plain value is finite. */
 NT_LEAF float nt_noted_value(const nt_row *row, nt_view view, int32_t token, float plain) {
-    const nt_tally tally = nt_notes_tally(row->slot.notes, token);
+    nt_tally tally = nt_notes_tally(row->slot.notes, token);
     if (nt_tally_bans(tally, view)) {
         return -INFINITY;
+    }
+    NT_NO_UNROLL
+    for (int32_t i = 0; i < row->pending_count; i++) {
+        const nt_pending pending = row->pending[i];
+        tally.in_prompt += pending.token == token ? (uint32_t)pending.in_prompt : 0;
+        tally.in_output += pending.token == token ? (uint32_t)pending.in_output : 0;
     }
     return view & NT_VIEW_EDITS ? nt_edited(&row->state.rules.editing, tally, plain) : plain;
 }
@@ -136,7 +164,7 @@ NT_INLINE float nt_lowest_to_edit(const nt_row *row, nt_view view, nt_window win
 NT_INLINE int32_t nt_raise_count(const nt_row *row, nt_view view) {
     const float most = nt_most_raised(row, view);
     if (most == INFINITY) {
-        return (int32_t)row->slot.notes.capacity;
+        return (int32_t)row->slot.notes.capacity + row->pending_count;
     }
     return most > 0.0F ? row->state.rules.bias_count : 0;
 }
@@ -161,7 +189,9 @@ NT_INLINE int32_t nt_raise(const nt_row *row, nt_view view, int32_t place, float
     if (nt_most_raised(row, view) != INFINITY) {
         return nt_raise_by_bias(row, view, place, bound);
     }
-    const int32_t token = nt_note_token(row->slot.notes.table[place]);
+    const int32_t past_notes = place - (int32_t)row->slot.notes.capacity;
+    const int32_t token = past_notes < 0 ? nt_note_token(row->slot.notes.table[place])
+                                         : row->pending[past_notes].token;
     *bound = token < 0 ? -INFINITY : nt_token_value(row, view, token);
     return token;
 }

@@ -30,6 +30,7 @@ typedef struct __attribute__((aligned(16))) nt_state {
     int64_t prompt_length; /* dropped tokens included */
     int64_t oldest;
     nt_phase phase;
+    uint32_t finished_rows; /* of a request whose rows run at once; 0 between calls */
 } nt_state;
 
 typedef struct nt_slot {

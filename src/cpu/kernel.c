@@ -1,34 +1,13 @@
 /* The fast CPU back end. This file is compiled once for each ISA. */
 #include "host/kernel.h"
 
+#include "cpu/declined.h"
 #include "cpu/race.h"
 #include "cpu/reduce.h"
 #include "cpu/search.h"
 #include "cpu/summarise.h"
 #include "cpu/write.h"
 #include "step/step.h"
-
-NT_INLINE void nt_expect_logits(const nt_job *job, nt_at source) {
-    (void)job; /* the processor's own prefetching keeps up */
-    (void)source;
-}
-
-/* Fusing primitives saves a GPU latency, and a CPU nothing. */
-NT_INLINE bool nt_draw_top_k_at_once(nt_work *work, nt_view view, nt_key *winner) {
-    (void)work;
-    (void)view;
-    (void)winner;
-    return false;
-}
-
-NT_INLINE bool nt_list_raw_at_once(nt_work *work, int32_t count, nt_softmax *softmax,
-                                   int32_t *listed) {
-    (void)work;
-    (void)count;
-    (void)softmax;
-    (void)listed;
-    return false;
-}
 
 static int32_t group_count(int32_t vocab) {
     return NT_ROUND_UP(NT_CEIL_DIV(vocab, NT_BLOCK * NT_BLOCK), NT_CEILING_GROUPS);

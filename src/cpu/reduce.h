@@ -77,17 +77,4 @@ NT_OUTLINE uint64_t nt_sum(nt_work *work, nt_view view, nt_window window, nt_mea
     return count;
 }
 
-NT_INLINE bool nt_estimate_mass(nt_work *work, nt_measure mass, nt_range *range) {
-    (void)work;
-    (void)mass;
-    (void)range;
-    return false;
-}
-
-NT_INLINE bool nt_raw_softmax(nt_work *work, nt_softmax *softmax) {
-    (void)work;
-    (void)softmax;
-    return false;
-}
-
 #endif

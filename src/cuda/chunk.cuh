@@ -181,6 +181,29 @@ NT_INLINE float nt_max_or_nan(float a, float b) {
     return nt_bits_float(nt_max_words<NEXTOK_F32>(nt_float_bits(a), nt_float_bits(b)));
 }
 
+/* How many of the logits are above `floor`, which is one of their type, or with `ties` at least
+ * that. */
+template <int DTYPE>
+NT_INLINE uint32_t nt_chunk_count(const nt_chunk<DTYPE> *chunk, float floor, bool ties) {
+    uint32_t bits = 0; /* 16 for each */
+    NT_UNROLL
+    for (int32_t i = 0; i < chunk->WORDS; i++) {
+        if (DTYPE == NEXTOK_F32) {
+            const float logit = nt_chunk_value(chunk, i);
+            bits += (ties ? logit >= floor : logit > floor) ? 16 : 0;
+        } else if (DTYPE == NEXTOK_BF16) {
+            const __nv_bfloat162 pair = *(const __nv_bfloat162 *)&chunk->words[i];
+            const __nv_bfloat162 floors = __float2bfloat162_rn(floor);
+            bits += __popc(ties ? __hge2_mask(pair, floors) : __hgt2_mask(pair, floors));
+        } else {
+            const __half2 pair = *(const __half2 *)&chunk->words[i];
+            const __half2 floors = __float2half2_rn(floor);
+            bits += __popc(ties ? __hge2_mask(pair, floors) : __hgt2_mask(pair, floors));
+        }
+    }
+    return bits / 16;
+}
+
 /* NaN if any logit is. */
 template <int DTYPE> NT_INLINE float nt_chunk_max(nt_chunk<DTYPE> chunk) {
     NT_UNROLL

@@ -52,6 +52,7 @@ NT_INLINE nt_record nt_run_in_crew(nt_work *work, nt_chore chore, nt_view view, 
 /* ---- The summary ---- */
 
 NT_INLINE void nt_start_pass(nt_work *work, nt_pass pass) {
+    __syncwarp();
     if (nt_team_leader()) {
         work->pass = pass;
     }
@@ -87,13 +88,13 @@ NT_OUTLINE void nt_start_pass_for(nt_work *work, nt_view view, nt_wish wish) {
     nt_start_pass(work, {row->logits, bans ? row->mask : NULL, bans ? row->allowed : NULL,
                          row->mask_words, row->vocab,
                          wish == NT_WISH_MASS && !estimates ? NT_WISH_NOTHING : wish,
-                         estimates ? nt_sums_factor(temperature) : NT_LOG2E});
+                         estimates ? nt_sums_factor(temperature) : NT_LOG2E, -1, 0.0F});
 }
 
 NT_INLINE void nt_summarise(nt_work *work, nt_view view, nt_wish wish) {
     const nt_row *row = &work->row;
-    const bool wants_sums = wish == NT_WISH_MASS && work->pass.sums != wish && nt_is_estimable(row);
-    if (!work->streaming || row->allowed || wants_sums) {
+    if (!work->streaming || row->allowed ||
+        (wish == NT_WISH_MASS && work->pass.sums != wish && nt_is_estimable(row))) {
         nt_start_pass_for(work, view, wish);
     }
     /* A few raised tokens are looked up here while the row streams. */
@@ -106,13 +107,15 @@ NT_INLINE void nt_summarise(nt_work *work, nt_view view, nt_wish wish) {
     }
     const bool has_raw_bounds = wish == NT_WISH_RAW && nt_is_masked(row, view);
     nt_await_chore();
-    const bool clean =
-        nt_combine_array(work->of_warps, NT_WORKER_WARPS, NT_MAX_MOST).most < nt_order(INFINITY) &&
-        !(view & NT_VIEW_INFINITE);
+    const nt_record streamed = nt_combine_array(work->of_warps, NT_WORKER_WARPS, NT_MAX_MOST);
+    const uint32_t before =
+        wish == NT_WISH_RAW ? __reduce_add_sync(NT_ALL_LANES, streamed.tiebreak) : 0;
+    const bool clean = streamed.most < nt_order(INFINITY) && !(view & NT_VIEW_INFINITE);
     if (nt_team_leader()) {
         nt_mail.found = 0;
         work->streaming = false;
         work->clean = clean;
+        work->before_ranked = before;
         work->raw_view_at = has_raw_bounds ? work->layout.raw_bounds_at : 0;
     }
     if (NT_RARELY(!clean)) {
@@ -169,6 +172,14 @@ NT_INLINE bool nt_raw_softmax(nt_work *work, nt_softmax *softmax) {
     return true;
 }
 
+NT_INLINE bool nt_count_raw_before(nt_work *work, int32_t token, uint64_t *before) {
+    if (work->pass.ranked != token || !(fabsf(work->pass.ranked_logit) < INFINITY)) {
+        return false;
+    }
+    *before = nt_crew_combine({work->before_ranked, 0, 0, 0, 0}, NT_ADD_FIRST).first;
+    return true;
+}
+
 /* ---- Searching and summing ---- */
 
 NT_OUTLINE nt_key nt_scan_for_first(nt_work *work, nt_view view, nt_window window) {
@@ -221,6 +232,9 @@ NT_INLINE bool nt_draw_top_k_at_once(nt_work *work, nt_view view, nt_key *winner
 
 NT_INLINE bool nt_list_raw_at_once(nt_work *work, int32_t count, nt_softmax *softmax,
                                    int32_t *listed) {
+    if (count == 0 && work->pass.ranked >= 0) { /* the rank needs no list */
+        return nt_raw_softmax(work, softmax);
+    }
     if (count > NT_FEW_GROUPS / 2 ||
         !nt_run_shortlist(work, NT_VIEW_RAW, count, NT_MAX(count, NT_FEWEST_RAW_LISTED))) {
         return false;

@@ -15,7 +15,7 @@ typedef struct __attribute__((aligned(16))) nt_record {
 } nt_record;
 
 typedef enum nt_rule {
-    NT_MAX_MOST, /* nothing else */
+    NT_MAX_MOST, /* and each lane keeps its own `tiebreak` */
     NT_ADD_FIRST,
     NT_MAX_FIRST,
     NT_MAX_BOTH,
@@ -65,7 +65,7 @@ NT_INLINE int32_t nt_best_lane(nt_record mine) {
 }
 
 NT_INLINE nt_record nt_warp_combine(nt_record mine, nt_rule rule) {
-    nt_record all = {0, 0, 0, __reduce_max_sync(NT_ALL_LANES, mine.most), 0};
+    nt_record all = {0, 0, mine.tiebreak, __reduce_max_sync(NT_ALL_LANES, mine.most), 0};
     if (rule == NT_BEST_ENTRANT) {
         const int32_t lane = nt_best_lane(mine);
         all.first = __shfl_sync(NT_ALL_LANES, mine.first, lane);

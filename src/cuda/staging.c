@@ -11,6 +11,8 @@
 /* Small buffers are cut from allocations of this size, which are slow to make. */
 #define SLAB_SIZE ((size_t)1 << 18)
 
+#define MOST_QUERIES 64
+
 typedef struct buffer {
     struct buffer *next;
     struct buffer_queue *queue;
@@ -70,6 +72,27 @@ static cudaError_t grow(buffer_queue *queue, size_t size) {
     return result;
 }
 
+/* Brings a free buffer to the front. One stalled stream must not hide those that others are done
+ * with, so busy ones go to the back; but a long queue that is all busy must not be searched at
+ * every call. */
+static cudaError_t find_free(buffer_queue *queue) {
+    const buffer *const end = queue->last;
+    for (int32_t tried = 0; queue->first && tried < MOST_QUERIES; tried++) {
+        buffer *entry = queue->first;
+        const cudaError_t result = cudaEventQuery(entry->done);
+        if (result != cudaErrorNotReady) {
+            return result;
+        }
+        (void)cudaGetLastError();
+        queue->first = entry->next;
+        put_last(entry);
+        if (entry == end) {
+            break;
+        }
+    }
+    return cudaErrorNotReady;
+}
+
 nextok_error nt_take_buffer(int32_t device, size_t size, nt_staging *staging) {
     int32_t size_class = 0;
     while (((size_t)1 << (SMALLEST_LOG2 + size_class)) < size) {
@@ -78,9 +101,8 @@ nextok_error nt_take_buffer(int32_t device, size_t size, nt_staging *staging) {
     buffer_queue *queue = &queues[nt_ordinal(device)][size_class];
     pthread_mutex_lock(&mutex);
     const enum cudaStreamCaptureMode mode = nt_relax_capture();
-    cudaError_t result = queue->first ? cudaEventQuery(queue->first->done) : cudaErrorNotReady;
+    cudaError_t result = find_free(queue);
     if (result == cudaErrorNotReady) {
-        (void)cudaGetLastError();
         result = grow(queue, (size_t)1 << (SMALLEST_LOG2 + size_class));
     }
     if (!result) {

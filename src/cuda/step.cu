@@ -1,9 +1,8 @@
 /* The step's one kernel. A crew takes a request: a single team when the rows alone fill the device,
  * and a cluster of up to 16 when they do not. */
-#include "cuda/primitives.cuh"
+#include "cuda/chain.cuh"
 
 #include "cuda/launch.h"
-#include "step/step.h"
 
 #define TEAMS_PER_PROCESSOR 2
 
@@ -77,18 +76,21 @@ NT_INLINE bool is_repeated(const nt_job *job, int32_t request, int64_t id) {
 
 /* Gets the logits on their way before the slot is known. Where the job alone says what to read, the
  * pass starts, and is cancelled if the slot needs another kind. */
-NT_INLINE void start_early(nt_work *work, const nt_job *job, int32_t request, bool streams) {
-    const nt_at at = nt_row_at(request, 0);
-    if (!streams) {
-        if (job->form.task != NT_VERIFY && job->form.inner == 1 &&
-            !(job->form.has_extras && nt_given(&job->logits_rows))) {
-            prefetch_tiles(job, nt_entry(&job->logits, at), NT_WORKER_WARPS);
-        }
-        return;
-    }
+NT_INLINE void start_early(nt_work *work, const nt_job *job, nt_at at) {
+    const char *logits = nt_entry(&job->logits, at);
     const uint32_t *mask = nt_given(&job->mask) ? (const uint32_t *)nt_entry(&job->mask, at) : NULL;
-    nt_start_pass(work, {nt_entry(&job->logits, at), mask, NULL, job->mask.width, job->vocab,
-                         job->form.wants_raw ? NT_WISH_RAW : NT_WISH_NOTHING, NT_LOG2E});
+    nt_pass pass = {
+        logits,          mask,       NULL,
+        job->mask.width, job->vocab, job->form.wants_raw ? NT_WISH_RAW : NT_WISH_NOTHING,
+        NT_LOG2E,        -1,         0.0F};
+    if (NT_RARELY(job->form.task == NT_SCORE && job->form.wants_raw)) {
+        const int64_t token = nt_integer(&job->scored, at);
+        if (token >= 0 && token < job->vocab) {
+            pass.ranked = (int32_t)token;
+            pass.ranked_logit = nt_load_element(logits, job->logits.dtype, token);
+        }
+    }
+    nt_start_pass(work, pass);
 }
 
 /* Top-p over a whole row wants sums from the pass. Under the pass's own traffic it takes long to
@@ -122,6 +124,8 @@ typedef struct launch_plan {
     nt_summary_layout layout;
     bool streams_early;
     bool plain;
+    bool chains;   /* verify runs each request's rows at once */
+    int32_t inner; /* the length of the second axis of the rows that crews take, or 1 */
 } launch_plan;
 
 static __global__ void __launch_bounds__(NT_THREADS, TEAMS_PER_PROCESSOR)
@@ -133,7 +137,10 @@ static __global__ void __launch_bounds__(NT_THREADS, TEAMS_PER_PROCESSOR)
         NT_WITH_DTYPE(job.logits.dtype, nt_serve, &work);
         return;
     }
-    const int32_t request = (int32_t)blockIdx.x;
+    const int32_t unit = (int32_t)blockIdx.x;
+    const nt_at at = NT_RARELY(plan.inner > 1) ? nt_row_at(unit / plan.inner, unit % plan.inner)
+                                               : nt_row_at(unit, 0);
+    const int32_t request = plan.chains ? (int32_t)at.outer : unit;
     if (nt_team_leader()) {
         work.layout = plan.layout;
         work.tiles = own_tiles(&job);
@@ -147,7 +154,11 @@ static __global__ void __launch_bounds__(NT_THREADS, TEAMS_PER_PROCESSOR)
     cudaTriggerProgrammaticLaunchCompletion(); /* the next kernel may be set up, and wait likewise
                                                 */
 #endif
-    start_early(&work, &job, request, plan.streams_early);
+    if (plan.streams_early) {
+        start_early(&work, &job, at);
+    } else if (job.form.task != NT_VERIFY && !nt_given(&job.logits_rows)) {
+        prefetch_tiles(&job, nt_entry(&job.logits, at), NT_WORKER_WARPS);
+    }
     const int64_t id = job.form.has_slots ? nt_integer(&job.slot_ids, nt_row_at(request, 0)) : -1;
     if (plan.streams_early) {
         redirect_early_pass(&work, &job, id);
@@ -156,6 +167,8 @@ static __global__ void __launch_bounds__(NT_THREADS, TEAMS_PER_PROCESSOR)
     nt_await_crew();
     if (plan.plain) {
         nt_run_request(&work, &work.row, &job, PLAIN_FORM, request, id, repeated);
+    } else if (plan.chains) {
+        nt_verify_row_of_chain(&work, &job, at, id, repeated);
     } else {
         nt_run_request(&work, &work.row, &job, job.form, request, id, repeated);
     }
@@ -184,19 +197,19 @@ static int32_t lay_out_summary(const nt_job *job, int32_t teams, int32_t budget,
 }
 
 /* The largest crews of which all run at once. */
-static int32_t choose_teams(const nt_device_limits *limits, const nt_job *job) {
+static int32_t choose_teams(const nt_device_limits *limits, const nt_job *job, int32_t crews) {
     int32_t log2 = NT_MAX_CREW_LOG2;
-    while (log2 > 0 && (job->requests > limits->resident_crews[log2] ||
+    while (log2 > 0 && (crews > limits->resident_crews[log2] ||
                         job->vocab < (FEWEST_TILES * NT_TILE << log2))) {
         log2--;
     }
     return 1 << log2;
 }
 
-static cudaLaunchConfig_t configure(int32_t requests, int32_t teams, int32_t bytes,
+static cudaLaunchConfig_t configure(int32_t crews, int32_t teams, int32_t bytes,
                                     cudaLaunchAttribute *attributes) {
     cudaLaunchConfig_t config = {
-        dim3(requests, teams), dim3(NT_THREADS), (size_t)bytes, NULL, attributes, 0};
+        dim3(crews, teams), dim3(NT_THREADS), (size_t)bytes, NULL, attributes, 0};
     if (teams > 1) {
         attributes[0].id = cudaLaunchAttributeClusterDimension;
         attributes[0].val.clusterDim = {1, (unsigned)teams, 1};
@@ -205,13 +218,30 @@ static cudaLaunchConfig_t configure(int32_t requests, int32_t teams, int32_t byt
     return config;
 }
 
-cudaError_t nt_launch_job(const nt_device_limits *limits, const nt_job *job, cudaStream_t stream) {
+/* All of the plan but its layout. */
+static launch_plan plan_launch(const nt_job *job) {
     const nt_form plain = PLAIN_FORM;
-    launch_plan plan;
+    const nt_drafts *drafts = &job->drafts;
+    const bool verifies = job->form.task == NT_VERIFY;
+    launch_plan plan = {};
+    plan.plain = memcmp(&job->form, &plain, sizeof plain) == 0;
+    plan.chains = verifies && drafts->parents.dtype == NEXTOK_ABSENT &&
+                  drafts->most <= NT_MAX_ASSUMED &&
+                  job->requests <= INT32_MAX / (NT_MAX_ASSUMED + 1);
+    plan.inner = plan.chains ? drafts->most + 1 : job->form.inner;
+    plan.streams_early = (!verifies || (plan.chains && drafts->ends.dtype == NEXTOK_ABSENT)) &&
+                         job->logits_rows.dtype == NEXTOK_ABSENT &&
+                         job->mask_rows.dtype == NEXTOK_ABSENT;
+    return plan;
+}
+
+cudaError_t nt_launch_job(const nt_device_limits *limits, const nt_job *job, cudaStream_t stream) {
+    launch_plan plan = plan_launch(job);
     cudaLaunchAttribute attributes[2];
-    const int32_t teams = choose_teams(limits, job);
+    const int32_t crews = plan.chains ? job->requests * plan.inner : job->requests;
+    const int32_t teams = choose_teams(limits, job, crews);
     const int32_t bytes = lay_out_summary(job, teams, limits->summary_bytes, &plan.layout);
-    cudaLaunchConfig_t config = configure(job->requests, teams, bytes, attributes);
+    cudaLaunchConfig_t config = configure(crews, teams, bytes, attributes);
     config.stream = stream;
     if (limits->overlaps_launches) {
         /* The kernel may be set up while the one before it ends; it waits before it reads anything.
@@ -219,10 +249,6 @@ cudaError_t nt_launch_job(const nt_device_limits *limits, const nt_job *job, cud
         attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
         attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
     }
-    plan.plain = memcmp(&job->form, &plain, sizeof plain) == 0;
-    plan.streams_early = job->form.task != NT_VERIFY && job->form.inner == 1 &&
-                         job->logits_rows.dtype == NEXTOK_ABSENT &&
-                         job->mask_rows.dtype == NEXTOK_ABSENT;
     void *arguments[] = {&plan, (void *)job};
     return cudaLaunchKernelExC(&config, (const void *)nt_step_kernel, arguments);
 }

@@ -66,6 +66,34 @@ NT_INLINE nt_tile_sum nt_sum_tile(const nt_chunk<DTYPE> *chunks, uint32_t bound,
     return {top, sum};
 }
 
+/* How many of the thread's logits in the tile that starts at `first` rank before the pass's token.
+ */
+template <int DTYPE>
+NT_INLINE uint32_t nt_count_before(const nt_pass *pass, const nt_chunk<DTYPE> *chunks,
+                                   int32_t first, int32_t lane) {
+    const float tied = pass->ranked_logit;
+    uint32_t count = 0;
+    if (first + NT_TILE <= pass->ranked) {
+        NT_UNROLL
+        for (int32_t j = 0; j < NT_TILE_CHUNKS; j++) {
+            count += nt_chunk_count(&chunks[j], tied, true);
+        }
+        return count;
+    }
+    NT_UNROLL
+    for (int32_t j = 0; j < NT_TILE_CHUNKS; j++) {
+        count += nt_chunk_count(&chunks[j], tied, false);
+    }
+    if (NT_RARELY(first ==
+                  (pass->ranked & -NT_TILE))) { /* in its own tile, only earlier ties count */
+#pragma unroll 4
+        for (int32_t token = first + lane; token < pass->ranked; token += NT_WARP) {
+            count += nt_load_element(pass->logits, DTYPE, token) == tied;
+        }
+    }
+    return count;
+}
+
 /* Lane l has the word of the tile's block l. */
 template <int DTYPE>
 NT_INLINE void nt_mask_tile(nt_chunk<DTYPE> *chunks, int32_t lane, uint32_t word) {
@@ -86,8 +114,8 @@ NT_INLINE uint32_t nt_pass_word(const nt_pass *pass, int32_t block) {
                                                            : word;
 }
 
-/* Returns the thread's highest bound. Raw sums come before the mask, and an estimate's after it. */
-template <int DTYPE> NT_INLINE uint32_t nt_stream_tiles(nt_work *work, int32_t worker) {
+/* Raw sums come before the mask, and an estimate's after it. */
+template <int DTYPE> NT_INLINE nt_record nt_stream_tiles(nt_work *work, int32_t worker) {
     const nt_pass *pass = &work->pass;
     const void *logits = pass->logits;
     const int32_t vocab = pass->vocab;
@@ -97,6 +125,7 @@ template <int DTYPE> NT_INLINE uint32_t nt_stream_tiles(nt_work *work, int32_t w
     const nt_wish sums = pass->sums;
     const bool masked = pass->mask || pass->allowed;
     uint32_t highest = 0;
+    uint32_t before = 0;
     NT_NO_UNROLL
     for (int32_t tile = worker >> 5; tile < tiles; tile += NT_WORKER_WARPS) {
         const int32_t first_block = nt_global_block(tile * NT_BLOCK);
@@ -115,6 +144,9 @@ template <int DTYPE> NT_INLINE uint32_t nt_stream_tiles(nt_work *work, int32_t w
             if (lane == 0) {
                 nt_tile_sums(work)[tile] = sum;
             }
+            if (pass->ranked >= 0) {
+                before += nt_count_before(pass, chunks, first_block * NT_BLOCK, lane);
+            }
             if (masked && sums == NT_WISH_RAW) {
                 nt_store_bound(nt_summary + work->layout.raw_bounds_at, shift, local, bound);
                 nt_mask_tile(chunks, lane, word);
@@ -128,10 +160,11 @@ template <int DTYPE> NT_INLINE uint32_t nt_stream_tiles(nt_work *work, int32_t w
             break;
         }
     }
-    return highest;
+    return {0, 0, __reduce_add_sync(NT_ALL_LANES, before), highest, 0};
 }
 
-/* `most` is the highest bound, which tells whether any block holds a NaN or +inf. */
+/* `most` is the highest bound, which tells whether any block holds a NaN or +inf. `tiebreak` is the
+ * warp's count of tokens before the ranked one. */
 template <int DTYPE> NT_INLINE nt_record nt_stream(nt_work *work, int32_t worker) {
     if (NT_RARELY(work->layout.shift > 0)) {
         NT_WORKERS_FOR(i, worker, work->layout.tile_sums_at) {
@@ -139,7 +172,7 @@ template <int DTYPE> NT_INLINE nt_record nt_stream(nt_work *work, int32_t worker
         }
         nt_workers_sync();
     }
-    return {0, 0, 0, nt_stream_tiles<DTYPE>(work, worker), 0};
+    return nt_stream_tiles<DTYPE>(work, worker);
 }
 
 /* Makes the bounds finite, and finds the flags. */
@@ -151,7 +184,8 @@ NT_INLINE void nt_repair_bounds(nt_work *work, int32_t worker) {
         const bool suspect = nt_summary[entry] >= nt_order(INFINITY);
         const int32_t end = suspect ? NT_MIN((entry + 1) << shift, nt_local_blocks(work)) : 0;
         float bound = -INFINITY;
-        for (int32_t local = entry << shift; local < end; local++) {
+        for (int32_t local = entry << shift;
+             local < end && nt_global_block(local) < nt_block_count(&work->row); local++) {
             bound =
                 fmaxf(bound, nt_inspect_block(&work->row, view, nt_global_block(local), &found));
         }

@@ -57,7 +57,9 @@ typedef struct __attribute__((aligned(16))) nt_pass {
     int32_t mask_words;
     int32_t vocab;
     nt_wish sums;
-    float factor; /* log2(e) / the sums' temperature */
+    float factor;   /* log2(e) / the sums' temperature */
+    int32_t ranked; /* a token whose raw rank is counted along with the raw sums, or -1 */
+    float ranked_logit;
 } nt_pass;
 
 typedef enum nt_chore {
@@ -104,7 +106,8 @@ struct nt_work {
     uint32_t cancelled;  /* tells a pass to stop; accessed by atomics while one runs */
     uint32_t queued;
     uint32_t staged;
-    int32_t listed; /* a chore's result, where that is a count */
+    uint32_t before_ranked; /* how many of the block's own tokens rank before the pass's */
+    int32_t listed;         /* a chore's result, where that is a count */
     nt_row row;
     nt_record of_warps[NT_WORKER_WARPS];
     nt_list list;

@@ -1,4 +1,4 @@
-/* The contract written plainly: edit every token, sort them all, cut, and race all that are left.
+/* docs/step.md written plainly: edit every token, sort them all, cut, and race all that are left.
  * It counts from the history itself, so comparing with it also checks the other back ends' notes.
  */
 #include <stdlib.h>

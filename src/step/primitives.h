@@ -90,6 +90,9 @@ NT_INLINE bool nt_estimate_mass(nt_work *work, nt_measure mass, nt_range *range)
  * a given row it must decline always or never, and give the same bits whatever the crew. */
 NT_INLINE bool nt_raw_softmax(nt_work *work, nt_softmax *softmax);
 
+/* How many tokens rank before this one in the raw view. */
+NT_INLINE bool nt_count_raw_before(nt_work *work, int32_t token, uint64_t *before);
+
 /* The row's plain draw under all of its cuts, where top-k is the first of them to need a total. */
 NT_INLINE bool nt_draw_top_k_at_once(nt_work *work, nt_view view, nt_key *winner);
 

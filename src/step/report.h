@@ -82,7 +82,8 @@ NT_INLINE void nt_write_logprobs(nt_work *work, nt_view view, nt_window window, 
     nt_blank_top(outputs, at, shown);
     uint64_t before =
         counts ? (uint64_t)nt_list_down_to(&work->list, listed, key + 1) : (uint64_t)listed;
-    if (NT_RARELY(before == (uint64_t)listed && nt_given(&outputs->rank))) {
+    if (NT_RARELY(before == (uint64_t)listed && nt_given(&outputs->rank)) &&
+        !(view == NT_VIEW_RAW && nt_count_raw_before(work, token, &before))) {
         before =
             nt_sum(work, view, counts ? nt_window_before(window, key) : window, nt_count_measure());
     }
