@@ -1,11 +1,13 @@
 # make bench [ARGS=...]       nextok, the read floor and the rivals on one CPU core
 # make bench-gpu [ARGS=...]   the same on a GPU host, offline, with the packages of $(PYTHON)
+# make bench-ops [ARGS=...]   nextok.ops beside the originals, with the packages of $(PYTHON); ARGS
+#                             go to bench/ops.py, and ARGS="--device cuda" times the GPU
 #
-# ARGS go to bench/run.py, for example ARGS="--cases standard --dtype bf16". A rival that is not
+# Other ARGS go to bench/run.py, for example ARGS="--cases standard --dtype bf16". A rival that is not
 # installed is reported as missing. The GPU's are flashinfer-python, tokenspeed-kernel, vllm and
 # xgrammar.
 
-.PHONY: bench bench-gpu
+.PHONY: bench bench-gpu bench-ops
 
 RECORDING ?= $(BUILD)/recording.bin
 LLAMA_PREFIX ?= $(BUILD)/llama
@@ -15,9 +17,12 @@ $(LLAMA_PREFIX)/include/llama.h:
 	-$(if $(CONDA),$(CONDA) create -q -y -p $(abspath $(LLAMA_PREFIX)) --override-channels \
 		-c conda-forge 'llama.cpp=*=cpu*')
 
+# $(call run_script,FOLDER,PYTHON,SCRIPT)
+run_script = cmake --build $(1) --parallel $(JOBS) --target bench-programs nextok_python && \
+	PYTHONPATH=$(abspath $(1))/python:$$PYTHONPATH $(2) $(3) --programs $(1)/bench
+
 # $(call run_bench,FOLDER,PYTHON,REPORT)
-run_bench = cmake --build $(1) --parallel $(JOBS) --target bench-programs nextok_python && \
-	PYTHONPATH=$(abspath $(1))/python:$$PYTHONPATH $(2) bench/run.py --programs $(1)/bench \
+run_bench = $(call run_script,$(1),$(2),bench/run.py) \
 	--json $(3) $$(test ! -f $(RECORDING) || echo --recording $(RECORDING))
 
 bench: $(VENV)/.extra-bench $(LLAMA_PREFIX)/include/llama.h
@@ -30,3 +35,8 @@ bench-gpu:
 	$(call configure,$(BUILD)/gpu,$(PYTHON)) -DNEXTOK_CUDA=ON -DNEXTOK_BENCH=ON \
 		-DCMAKE_CUDA_ARCHITECTURES=native
 	$(call run_bench,$(BUILD)/gpu,$(PYTHON),$(BUILD)/bench-gpu.json) --backend cuda $(ARGS)
+
+bench-ops:
+	$(call configure,$(BUILD)/ops,$(PYTHON)) -DNEXTOK_BENCH=ON \
+		$(if $(findstring cuda,$(ARGS)),-DNEXTOK_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=native,-DNEXTOK_CUDA=OFF)
+	$(call run_script,$(BUILD)/ops,$(PYTHON),bench/ops.py) $(ARGS)

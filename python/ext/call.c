@@ -1,8 +1,20 @@
 #include "call.h"
 
+#include <pthread.h>
+
 #ifdef NEXTOK_HAS_CUDA
 #include <cuda_runtime_api.h>
 #endif
+
+static size_t forks;
+
+static void count_fork(void) {
+    forks++;
+}
+
+bool watch_forks(void) {
+    return pthread_atfork(NULL, NULL, count_fork) == 0 || PyErr_NoMemory();
+}
 
 void call_begin(call_scope *call) {
     call->shared = NULL;
@@ -10,6 +22,7 @@ void call_begin(call_scope *call) {
     call->has_stream = false;
     call->must_wait = false;
     call->stream = NULL;
+    call->aliases = NULL;
     call->thread = NULL;
     call->last = &call->first;
     call->first.previous = NULL;
@@ -103,8 +116,23 @@ static bool use_current_stream(call_scope *call) {
     return !PyErr_Occurred();
 }
 
+/* Callers from before a fork do not exist in the child, and will never finish or unlock. */
+static bool join_callers(shared_sampler *shared) {
+    if (shared->callers > 0 && shared->forks != forks) {
+        return REFUSE(PyExc_RuntimeError,
+                      "this process was forked while another thread was in a call on this sampler, "
+                      "which may be half changed; make a new Sampler, or fork between calls");
+    }
+    shared->forks = forks;
+    shared->callers++;
+    return true;
+}
+
 bool call_enter(call_scope *call) {
     if (call->device != NEXTOK_CPU && !call->has_stream && !use_current_stream(call)) {
+        return false;
+    }
+    if (call->shared && !join_callers(call->shared)) {
         return false;
     }
     call->thread = PyEval_SaveThread();
@@ -137,29 +165,46 @@ static const char *wait_for_stream(const call_scope *call) {
 #endif
 }
 
+static PyObject *exception_for(nextok_error error) {
+    switch (error) {
+    case NEXTOK_ERROR_VALUE:
+        return PyExc_ValueError;
+    case NEXTOK_ERROR_TYPE:
+        return PyExc_TypeError;
+    case NEXTOK_ERROR_MEMORY:
+        return PyExc_MemoryError;
+    default:
+        return PyExc_RuntimeError;
+    }
+}
+
+/* The library's messages begin with the name of the argument at fault. */
+static bool raise_error(nextok_error error, const alias *aliases) {
+    const char *message = nextok_last_error();
+    for (; aliases && aliases->in_c; aliases++) {
+        const size_t length = strlen(aliases->in_c);
+        if (strncmp(message, aliases->in_c, length) == 0 && message[length] == ' ') {
+            return REFUSE(exception_for(error), "%s%s", aliases->in_python, message + length);
+        }
+    }
+    return REFUSE(exception_for(error), "%s", message);
+}
+
 bool call_leave(call_scope *call, nextok_error error) {
     const char *failure = error == NEXTOK_OK && call->must_wait ? wait_for_stream(call) : NULL;
     if (call->shared) {
         PyThread_release_lock(call->shared->lock);
     }
     PyEval_RestoreThread(call->thread);
+    if (call->shared) {
+        call->shared->callers--;
+    }
     if (failure) {
         return REFUSE(PyExc_RuntimeError, "waiting for the CUDA stream failed: %s", failure);
     }
-    return check_error(error);
+    return error == NEXTOK_OK || raise_error(error, call->aliases);
 }
 
 bool check_error(nextok_error error) {
-    switch (error) {
-    case NEXTOK_OK:
-        return true;
-    case NEXTOK_ERROR_VALUE:
-        return REFUSE(PyExc_ValueError, "%s", nextok_last_error());
-    case NEXTOK_ERROR_TYPE:
-        return REFUSE(PyExc_TypeError, "%s", nextok_last_error());
-    case NEXTOK_ERROR_MEMORY:
-        return REFUSE(PyExc_MemoryError, "%s", nextok_last_error());
-    default:
-        return REFUSE(PyExc_RuntimeError, "%s", nextok_last_error());
-    }
+    return error == NEXTOK_OK || raise_error(error, NULL);
 }

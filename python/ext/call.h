@@ -22,7 +22,16 @@ typedef struct shared_sampler {
     nextok_sampler *sampler;
     int32_t device;
     PyThread_type_lock lock; /* the library forbids overlapping calls on one sampler */
+    /* Guarded by the GIL, and so consistent in a forked child. */
+    size_t callers; /* the threads that hold the lock or are about to */
+    size_t forks;   /* how many forks had led to their process */
 } shared_sampler;
+
+/* An argument that Python names otherwise. A list of these ends with a zeroed one. */
+typedef struct alias {
+    const char *in_c;
+    const char *in_python;
+} alias;
 
 /* Something that a converted argument points into, kept until the call ends. */
 typedef struct resource {
@@ -48,10 +57,14 @@ typedef struct call_scope {
     bool has_stream;        /* the first device array has chosen the stream */
     bool must_wait;         /* an array's owner does not know of work on that stream */
     void *stream;
+    const alias *aliases; /* for the library's errors; may be NULL */
     PyThreadState *thread;
     resource_block *last;
     resource_block first;
 } call_scope;
+
+/* Once, on import. */
+bool watch_forks(void);
 
 void call_begin(call_scope *call);
 

@@ -7,6 +7,7 @@
 
 /* ---- scalars.c ------------------------------------------------------------------------------ */
 
+/* These refuse a bool, which is likelier an entry of a dense mask than a number. */
 bool read_int64(PyObject *object, const char *name, int64_t *value);
 bool read_int32(PyObject *object, const char *name, int32_t *value);
 
@@ -35,7 +36,7 @@ PyObject *interned(const char *name, PyObject **cache);
 
 /* An array keeps its own element type. The role says what plain numbers and lists become. */
 typedef enum array_role {
-    AS_VALUES,      /* BOOL, I64 or F64: the first that holds them all */
+    AS_VALUES,      /* BOOL if all are bools, else I64 or F64: the first that holds them all */
     AS_SEEDS,       /* U64, from integers of either sign */
     AS_LOGITS,      /* F32 */
     AS_MASK,        /* U32, from signed or unsigned words */

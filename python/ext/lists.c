@@ -15,7 +15,7 @@ typedef struct gathering {
     nextok_array *array;
     cell *cells;
     size_t count;
-    bool has_integer;
+    bool has_bool; /* then every cell is one */
     bool has_real; /* from then on, every cell is a real */
 } gathering;
 
@@ -65,9 +65,19 @@ static void widen_to_reals(gathering *state) {
 }
 
 static bool gather_value(gathering *state, PyObject *object, cell *target) {
+    const bool is_bool = PyBool_Check(object);
+    if (state->count == 0) {
+        state->has_bool = is_bool && state->role == AS_VALUES;
+    }
+    if (is_bool != state->has_bool) {
+        return REFUSE(PyExc_TypeError, "%s has a bool among or in place of numbers", state->name);
+    }
+    if (is_bool) {
+        target->integer = object == Py_True;
+        return true;
+    }
     const bool is_integer = PyLong_CheckExact(object) || PyIndex_Check(object);
     if (is_integer && !state->has_real) {
-        state->has_integer |= !PyBool_Check(object);
         return read_int64(object, state->name, &target->integer);
     }
     if (!state->has_real) {
@@ -84,6 +94,10 @@ static bool gather_value(gathering *state, PyObject *object, cell *target) {
 }
 
 static bool gather_mask_word(const gathering *state, PyObject *object, cell *target) {
+    if (PyBool_Check(object)) {
+        return REFUSE(PyExc_TypeError,
+                      "%s has bools; it must have 32-bit words, with a bit a token", state->name);
+    }
     int64_t word = 0;
     if (!read_int64(object, state->name, &word)) {
         return false;
@@ -140,7 +154,7 @@ static nextok_dtype gathered_dtype(const gathering *state) {
     if (state->has_real) {
         return NEXTOK_F64;
     }
-    if (state->role == AS_VALUES && state->count > 0 && !state->has_integer) {
+    if (state->has_bool) {
         return NEXTOK_BOOL;
     }
     return state->role == AS_SEEDS ? NEXTOK_U64 : NEXTOK_I64;

@@ -31,7 +31,7 @@ static PyMethodDef module_functions[] = {FUNCTION(backend_name), FUNCTION(shape)
 PyMODINIT_FUNC PyInit__native(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "nextok._native",
                                      .m_size = -1, .m_methods = module_functions};
-    PyObject *module = PyModule_Create(&definition);
+    PyObject *module = watch_forks() ? PyModule_Create(&definition) : NULL;
     if (!module || PyModule_AddFunctions(module, sampler_functions) != 0 ||
         PyModule_AddFunctions(module, step_functions) != 0 ||
         PyModule_AddFunctions(module, ops_functions) != 0 ||

@@ -251,6 +251,7 @@ static PyObject *py_start_many(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyObject *py_fork(PyObject *Py_UNUSED(module), PyObject *args) {
+    static const alias aliases[] = {{"source", "src"}, {"destination", "dst"}, {0}};
     PyObject *handle = NULL;
     PyObject *src = NULL;
     PyObject *dst = NULL;
@@ -260,6 +261,7 @@ static PyObject *py_fork(PyObject *Py_UNUSED(module), PyObject *args) {
     uint64_t seed = 0;
     call_scope call;
     call_begin(&call);
+    call.aliases = aliases;
     if (PyArg_UnpackTuple(args, "fork", 4, 4, &handle, &src, &dst, &given_seed) &&
         read_sampler(&call, handle) && read_int64(src, "src", &source) &&
         read_int64(dst, "dst", &destination) &&
@@ -352,9 +354,11 @@ static PyObject *py_append(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyObject *py_rewind(PyObject *Py_UNUSED(module), PyObject *args) {
+    static const alias aliases[] = {{"counts", "n"}, {0}};
     history_edit edit;
     call_scope call;
     call_begin(&call);
+    call.aliases = aliases;
     if (read_history_edit(&call, args, "n", &edit) && call_enter(&call)) {
         call_leave(&call, nextok_sampler_rewind(call.shared->sampler, edit.slots, edit.values,
                                                 edit.status, call.stream));

@@ -37,7 +37,23 @@ static bool refuse_number(PyObject *object, const char *name, const char *kind, 
     return REFUSE(PyExc_TypeError, "%s is %.80R; it must be %s", name, object, kind);
 }
 
+/* NumPy's and PyTorch's bools are not Python's, but `item` gives one. */
+static bool check_not_bool(PyObject *object, const char *name, const char *kind) {
+    bool is_bool = PyBool_Check(object);
+    if (!PyLong_Check(object) && !PyFloat_Check(object)) {
+        PyObject *item = PyObject_CallMethod(object, "item", NULL);
+        is_bool = item && PyBool_Check(item);
+        Py_XDECREF(item);
+        PyErr_Clear();
+    }
+    return !is_bool ||
+           REFUSE(PyExc_TypeError, "%s is %.80R; it must be %s, not a bool", name, object, kind);
+}
+
 bool read_int64(PyObject *object, const char *name, int64_t *value) {
+    if (!PyLong_CheckExact(object) && !check_not_bool(object, name, "an integer")) {
+        return false;
+    }
     *value = PyLong_AsLongLong(object);
     return *value != -1 || !PyErr_Occurred() ||
            refuse_number(object, name, "an integer", "a signed 64-bit integer");
@@ -55,6 +71,9 @@ bool read_int32(PyObject *object, const char *name, int32_t *value) {
 }
 
 bool read_seed(PyObject *object, const char *name, uint64_t *bits) {
+    if (!check_not_bool(object, name, "an integer")) {
+        return false;
+    }
     int overflow = 0;
     *bits = (uint64_t)PyLong_AsLongLongAndOverflow(object, &overflow);
     if (overflow) {
@@ -67,6 +86,9 @@ bool read_seed(PyObject *object, const char *name, uint64_t *bits) {
 }
 
 bool read_float(PyObject *object, const char *name, float *value) {
+    if (!check_not_bool(object, name, "a number")) {
+        return false;
+    }
     const double wide = PyFloat_AsDouble(object);
     if (wide == -1.0 && PyErr_Occurred()) {
         return refuse_number(object, name, "a number", "a float32");

@@ -171,6 +171,7 @@ static PyObject *py_score(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyObject *py_process(PyObject *Py_UNUSED(module), PyObject *args) {
+    static const alias aliases[] = {{"values", "out"}, {0}};
     PyObject *owner = NULL;
     PyObject *batch = NULL;
     PyObject *stage_name = NULL;
@@ -182,6 +183,7 @@ static PyObject *py_process(PyObject *Py_UNUSED(module), PyObject *args) {
     step step;
     call_scope *call = &step.call;
     call_begin(call);
+    call->aliases = aliases;
     if (PyArg_UnpackTuple(args, "process", 5, 5, &owner, &batch, &stage_name, &out,
                           &given_status) &&
         read_step(&step, owner, batch) && read_choice(stage_name, "stage", &stages, &stage) &&

@@ -56,7 +56,7 @@ class Params:
             "transformers", "sglang", "tokenspeed", "llama_cpp" or "tenstorrent".
         dropped_prompt: How many tokens came before the prompt that is passed with these
             parameters. `Sampler.history` sets it, so that a long request resumes exactly.
-        dropped_output: Likewise for the output.
+        dropped_output: Likewise for the output. Above 0, the prompt must be empty.
     """
 
     temperature: float = 1.0

@@ -125,10 +125,17 @@ def shape_of(array: Array, name: str) -> Shape:
     return _native.shape(array, name) if shape is None else tuple(shape)
 
 
-def step_layout(logits: Array, logits_rows: Array, vocab_size: int | None) -> Layout:
-    """A result for each row of logits. Shapes that make no sense are the library's to refuse."""
+def step_layout(
+    logits: Array, logits_rows: Array, vocab_size: int | None, slots: Array = None
+) -> Layout:
+    """A result for each row of the call. Shapes that make no sense are the library's to refuse."""
     shape = shape_of(logits, "logits")
-    rows = shape[:-1] if logits_rows is None else shape_of(logits_rows, "logits_rows")
+    if logits_rows is None:
+        rows = shape[:-1]
+    elif slots is None:
+        rows = shape_of(logits_rows, "logits_rows")
+    else:  # one entry of logits_rows may serve every slot
+        rows = shape_of(slots, "slots")
     width = shape[-1] if shape else 0
     if isinstance(vocab_size, int | np.integer) and 0 < vocab_size < width:
         width = int(vocab_size)

@@ -205,13 +205,15 @@ class Sampler:
             kept: Also give the tokens that could have been drawn.
             out: The arrays to fill.
         """
+        if append is None:
+            raise TypeError("append is None; it must be True, False or one of those for each row")
         batch = (logits, slots, mask, mask_rows, logits_rows, positions, append)
         if out is not None and not (entropy or kept) and is_ready_for_sample(out, logprobs):
             _native.sample(self._handle, batch, logprobs_mode, out)
             return out
         return _results.collect(
             lambda result: _native.sample(self._handle, batch, logprobs_mode, result),
-            lambda: step_layout(logits, logits_rows, self._vocab_size),
+            lambda: step_layout(logits, logits_rows, self._vocab_size, slots),
             out,
             _results.SAMPLE_ARRAYS,
             logprobs,
@@ -241,7 +243,7 @@ class Sampler:
         stage = "edited" if edits_only else "kept"
         return _results.collect_values(
             lambda values: _native.process(self._handle, batch, stage, values, status),
-            lambda: step_layout(logits, logits_rows, self._vocab_size),
+            lambda: step_layout(logits, logits_rows, self._vocab_size, slots),
             out,
         )
 
@@ -278,14 +280,14 @@ class Sampler:
             parents: Like `drafts`: the draft that each follows in a tree, or -1.
             draft_ends: [requests] The running total of drafts. Selects the ragged layout.
             max_drafts: K in the ragged layout. Needed only if `draft_ends` is on a GPU and
-                `out.tokens` is not given.
+                `out.tokens` is not given. A request with more drafts gets `BAD_INPUT`.
         """
         batch = (logits, slots, mask, mask_rows, None, positions, None)
         speculation = (drafts, draft_ends, parents, draft_probs)
+        most = _most_drafts(drafts, draft_ends, max_drafts, out)
 
         def layout() -> Layout:
             requests = shape_of(slots, "slots")[:1] or (1,)
-            most = _most_drafts(drafts, draft_ends, max_drafts, out)
             return Layout(logits, requests, self._vocab_size, most)
 
         return _results.collect(
@@ -300,15 +302,45 @@ class Sampler:
 
 
 def _most_drafts(drafts: Array, ends: Array, max_drafts: int | None, out: Result | None) -> int:
-    """K, which sizes the results of `verify`."""
+    """K, which sizes the results of `verify`. Refuses arguments that disagree about it."""
     if max_drafts is not None:
-        return _results.checked_count(max_drafts, "max_drafts", _native.MAX_DRAFTS)
+        max_drafts = _results.checked_count(max_drafts, "max_drafts", _native.MAX_DRAFTS)
     if ends is None:
-        return (0, *shape_of(drafts, "drafts"))[-1]
-    if out is not None and out.tokens is not None:
-        return max((0, *shape_of(out.tokens, "out.tokens"))[-1] - 1, 0)
+        shape = shape_of(drafts, "drafts")
+        if len(shape) == 2 and max_drafts not in (None, shape[1]):
+            raise ValueError(
+                f"max_drafts is {max_drafts}; without draft_ends it must be None or the width of "
+                f"drafts, {shape[1]}"
+            )
+        return (0, *shape)[-1]
+    if isinstance(out, Result) and out.tokens is not None:
+        return _room_for_drafts(out.tokens, ends, max_drafts)
+    if max_drafts is not None:
+        return max_drafts
     if _frameworks.is_on_cuda(ends):
         raise ValueError("max_drafts is None; it must be given when draft_ends is on a GPU")
+    return min(_longest_count(ends), _native.MAX_DRAFTS)
+
+
+def _room_for_drafts(tokens: Array, ends: Array, max_drafts: int | None) -> int:
+    """The K that `out.tokens` imposes on the ragged layout."""
+    shape = shape_of(tokens, "out.tokens")
+    room = max((0, *shape)[-1] - 1, 0)
+    if max_drafts is not None and max_drafts != room:
+        raise ValueError(
+            f"out.tokens has shape {shape}; max_drafts={max_drafts} needs {max_drafts + 1} columns"
+        )
+    if max_drafts is None and not _frameworks.is_on_cuda(ends):
+        longest = _longest_count(ends)
+        if longest > room:
+            raise ValueError(
+                f"out.tokens has shape {shape}; draft_ends gives a request {longest} drafts, "
+                f"which need {longest + 1} columns"
+            )
+    return room
+
+
+def _longest_count(ends: Array) -> int:
     _native.shape(ends, "draft_ends")  # refuses by name what is not an array of numbers
     counts = np.diff(np.asarray(ends).astype(np.int64).ravel(), prepend=0)
-    return min(int(counts.max(initial=0)), _native.MAX_DRAFTS)
+    return int(counts.max(initial=0))

@@ -85,6 +85,8 @@ def score(
     top_k: Array = 0,
     top_p: Array = 1.0,
     min_p: Array = 0.0,
+    seed: Array = None,
+    positions: Array = None,
     mask: Array = None,
     convention: Array = "vllm",
     logprobs: int | None = 0,
@@ -101,7 +103,8 @@ def score(
 ) -> Result:
     """Gives the results that `sample` would give had it drawn `tokens`, one a row.
 
-    A negative token marks a padding row. The result has no `tokens`.
+    A negative token marks a padding row. The result has no `tokens`. `seed` and `positions` change
+    nothing: they are taken so that the keywords given to `sample` can be given here too.
     """
     settings = Settings(
         temperature,
@@ -109,13 +112,13 @@ def score(
         top_p,
         min_p,
         convention,
-        None,
+        seed,
         vocab_size,
         fallback_token,
         backend,
         threads,
     )
-    batch = (logits, None, mask, mask_rows, logits_rows, None, None)
+    batch = (logits, None, mask, mask_rows, logits_rows, positions, None)
     return _results.collect(
         lambda result: _native.score(settings, batch, tokens, logprobs_mode, result),
         lambda: step_layout(logits, logits_rows, vocab_size),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from harness import listed
-from nextok import Params
+from nextok import Params, Result
 
 VOCAB = 40
 
@@ -65,8 +65,8 @@ BAD_SLOT_CALLS = {
     "update a free slot": ("slot", lambda s: s.update(2, Params())),
     "update too long": ("max_history", lambda s: s.update(0, prompt=[1] * 9)),
     "update id": ("output", lambda s: s.update(0, Params(), output=[VOCAB])),
-    "fork a free slot": ("slot|source|src", lambda s: s.fork(2, 0)),
-    "fork past the end": ("slot|destination|dst", lambda s: s.fork(0, 3)),
+    "fork a free slot": ("^src ", lambda s: s.fork(2, 0)),
+    "fork past the end": ("^dst ", lambda s: s.fork(0, 3)),
     "stop past the end": ("slot", lambda s: s.stop(3)),
     "history of a free slot": ("slot", lambda s: s.history(2)),
     "append id": ("token", lambda s: s.append([0, 1], [[1, 1], [1, VOCAB]])),
@@ -75,7 +75,12 @@ BAD_SLOT_CALLS = {
     "append too many rows": ("token", lambda s: s.append([0, 1], [1, 1, 1])),
     "rewind a free slot": ("slot", lambda s: s.rewind([0, 2], 1)),
     "rewind one slot twice": ("slot", lambda s: s.rewind([1, 1], 1)),
-    "rewind forwards": (r"count|\bn\b", lambda s: s.rewind([0, 1], [1, -1])),
+    "rewind forwards": ("^n ", lambda s: s.rewind([0, 1], [1, -1])),
+    "rewind a real": ("^n ", lambda s: s.rewind([0], 1.0)),
+    "start dropped": ("dropped_output", lambda s: s.start(0, Params(dropped_output=2), [1])),
+    "update dropped": ("dropped_output", lambda s: s.update(0, Params(dropped_output=2), [1])),
+    "huge prompt id": ("prompt", lambda s: s.start(0, prompt=np.uint64([1, 2**63]))),
+    "append a huge id": ("token", lambda s: s.append([0], np.uint64([2**64 - 1]))),
 }
 
 
@@ -96,7 +101,7 @@ BAD_STEP_ARGUMENTS = {
     "slots": [np.array([0]), np.array([0, 1, -1]), np.float32([0, 1]), np.array([[0, 1]])],
     "mask": [np.ones((3, 2), np.int32), np.ones((2, 2), np.int64), np.ones((2, VOCAB), bool)],
     "positions": [-1, np.arange(3), np.float32([0, 1])],
-    "append": [np.ones(3, bool)],
+    "append": [np.ones(3, bool), None],
     "logprobs": [-1, 257],
     "logprobs_mode": ["sorted"],
 }
@@ -109,6 +114,53 @@ def test_bad_steps(backend, sampler, name):
         bad = backend.put(value) if isinstance(value, np.ndarray) else value
         with pytest.raises((ValueError, TypeError), match=name):
             sampler.sample(**good | {name: bad})
+
+
+BOOLS = {
+    "allowed_tokens": lambda s: s.start(0, Params(allowed_tokens=np.arange(VOCAB) == 5)),
+    "stop_tokens": lambda s: s.start(0, Params(stop_tokens=[np.True_])),
+    "a token of logit_bias": lambda s: s.start(0, Params(logit_bias={True: 1})),
+    "a value of logit_bias": lambda s: s.start(0, Params(logit_bias={1: False})),
+    "top_k": lambda s: s.start(0, Params(top_k=True)),
+    "seed": lambda s: s.fork(0, 1, seed=True),
+    "slot": lambda s: s.stop(True),
+    "slots": lambda s: s.start_many(np.array([False, True])),
+    "prompt": lambda s: s.start(0, prompt=[True, 3]),
+    "output": lambda s: s.start(0, output=[3, True]),
+    "tokens": lambda s: s.append([0, 1], [True, False]),
+    "mask": lambda s: s.sample(np.zeros(VOCAB, np.float32), 0, mask=[[False, True] * 20]),
+    "logits": lambda s: s.sample([True] * VOCAB, 0),
+}
+
+
+@pytest.mark.parametrize("name", BOOLS)
+def test_a_bool_is_not_a_number(sampler, name):
+    with pytest.raises(TypeError, match=f"{name}.*bool"):
+        BOOLS[name](sampler)
+
+
+def test_a_refused_real_is_shown_with_the_digits_that_matter(sampler):
+    for value, shown in [(1.000001, r"1\.00000095"), (1.1, r"1\.1")]:
+        with pytest.raises(ValueError, match=f"top_p is {shown},"):
+            sampler.start(0, Params(top_p=value))
+
+
+def test_process_calls_its_output_out(backend, sampler):
+    with pytest.raises(ValueError, match=r"^out has 3 columns"):
+        sampler.process(backend.repeat(np.ones(VOCAB), 1), [0], out=backend.put([[0.0] * 3]))
+
+
+def test_outputs_that_overlap_their_inputs(backend, sampler):
+    logits = backend.put(np.zeros((3, VOCAB), np.float32))
+    words = backend.put(np.ones((3, 2), np.int32))
+    with pytest.raises(ValueError, match="out overlaps logits"):
+        sampler.process(logits[:2], [0, 1], out=logits[1:])
+    with pytest.raises(ValueError, match="kept_mask overlaps mask"):
+        sampler.sample(logits[:2], [0, 1], words[:2], out=Result(kept_mask=words[1:]))
+    with pytest.raises(ValueError, match="tokens overlaps drafts"):
+        sampler.verify(logits[:2], [0], words[:1, 1:], out=Result(tokens=words[:1]))
+    with pytest.raises(ValueError, match="status overlaps tokens"):
+        sampler.sample(logits[:2], [0, 1], out=Result(tokens=words[0], status=words[0]))
 
 
 def test_logits_must_be_adjacent_within_a_row(backend, sampler):

@@ -243,18 +243,77 @@ def test_bad_ids_and_cycles_fail_only_their_request(backend, drafts, parents):
 
 
 @pytest.mark.parametrize(
-    ("ends", "bad"), [([3, 2], 1), ([2, 5], 1), ([-1, 4], 0), ([0, 4], 1), ([2, 2**40], 1)], ids=str
+    "ends", [[4, 2, 6], [2, 2, 2], [-1, 3, 6], [2, 4, 7], [2, 4, 5], [2, 2**40, 6]], ids=str
 )
-def test_ragged_ends_that_disagree_with_the_drafts(backend, ends, bad):
+def test_ragged_ends_out_of_order_fail_every_request(backend, ends):
+    sampler = backend.serving(10, [Request({})] * 3, fallback_token=9)
+    logits = forcing(backend, [1] * 9)[0]
+    out = sampler.verify(logits, [0, 1, 2], [1] * 6, draft_ends=backend.put(ends), max_drafts=4)
+    assert (listed(out.status), listed(out.tokens)) == ([BAD_INPUT] * 3, [[9] + [-1] * 4] * 3)
+    assert [sampler.history(slot).output for slot in range(3)] == [[]] * 3
+
+
+def test_more_than_max_drafts_fail_only_their_request(backend):
     sampler = backend.serving(10, [Request({})] * 2)
-    logits, ends = forcing(backend, [1] * 6)[0], backend.put(ends)
-    try:
-        out = sampler.verify(logits, [0, 1], [1] * 4, draft_ends=ends, max_drafts=3)
-    except ValueError as error:
-        assert "ends" in str(error) and sampler.history(1 - bad).output == []
+    logits = forcing(backend, [1] * 6)[0]
+    out = sampler.verify(logits, [0, 1], [1] * 4, draft_ends=backend.put([3, 4]), max_drafts=2)
+    assert listed(out.status) == [BAD_INPUT, 0]
+    assert [sampler.history(slot).output for slot in (0, 1)] == [[], [1, 1]]
+
+
+def test_a_reused_result_must_fit_the_ragged_drafts(backend):
+    sampler = backend.serving(10, [Request({})] * 2)
+
+    def verify(ends, **keywords):
+        logits = forcing(backend, [1] * (ends[-1] + 2))[0]
+        return sampler.verify(logits, [0, 1], [1] * ends[-1], draft_ends=ends, **keywords)
+
+    out = verify([2, 2])
+    with pytest.raises(ValueError, match=r"out.tokens.*draft_ends gives a request 3 drafts"):
+        verify([3, 4], out=out)
+    for most in (1, 4):
+        with pytest.raises(ValueError, match=rf"out.tokens.*max_drafts={most}"):
+            verify([1, 2], out=out, max_drafts=most)
+    assert [sampler.history(slot).output for slot in (0, 1)] == [[1, 1, 1], [1]]
+    for most in (None, 2):
+        assert listed(verify([0, 1], out=out, max_drafts=most).tokens) == [[1, -1, -1], [1, 1, -1]]
+
+
+def test_max_drafts_is_the_width_of_padded_drafts(backend):
+    sampler, logits = backend.started(10), forcing(backend, [1, 2])
+    out = sampler.verify(logits, [0], [[1]], max_drafts=1)
+    for reused in (None, out):
+        with pytest.raises(ValueError, match=r"max_drafts is 3.*drafts, 1"):
+            sampler.verify(logits, [0], [[1]], max_drafts=3, out=reused)
+    assert sampler.history(0).output == [1, 2]
+
+
+@pytest.mark.parametrize("count", [3, 20])
+@pytest.mark.parametrize("chance", [np.nan, -2.77, 0], ids=str)
+def test_a_draft_s_own_probability_must_be_one(backend, chance, count):
+    sampler = backend.serving(10, [Request({})] * 2, fallback_token=9)
+    probs = np.eye(10, dtype=np.float32)[np.ones((2, count), int)]
+    probs[0, 1, 1] = chance
+    logits = forcing(backend, *[[1] * (count + 1)] * 2)
+    out = sampler.verify(logits, [0, 1], [[1] * count] * 2, draft_probs=backend.put(probs))
+    whole = [1] * (count + 1)
+    if chance == 0:
+        assert (listed(out.tokens), listed(out.status)) == ([whole] * 2, [0, 0])
     else:
-        assert listed(out.status)[bad] == BAD_INPUT
-    assert sampler.history(bad).output == []
+        assert listed(out.tokens) == [[1, 9] + [-1] * (count - 1), whole]
+        assert (listed(out.status), listed(out.accepted)) == ([BAD_INPUT, 0], [1, count])
+        assert sampler.history(0).output == [1]
+
+
+def test_mask_rows_has_an_entry_for_each_row_or_is_a_number(backend):
+    sampler = backend.serving(10, [Request({})] * 2)
+    logits, mask = forcing(backend, [1, 2], [1, 2]), backend.put(np.int32([[1 << 5], [1 << 6]]))
+    for short in ([0, 1], [0], [[0], [1]]):
+        with pytest.raises(ValueError, match="mask_rows"):
+            sampler.verify(logits, [0, 1], [[5], [6]], mask, mask_rows=short)
+    for rows, tokens in [(1, [[6, -1], [6, 6]]), ([0, 1, 1, 0], [[5, 6], [6, 5]])]:
+        out = sampler.verify(logits, [0, 1], [[5], [6]], mask, mask_rows=rows)
+        assert listed(out.tokens) == tokens
 
 
 def test_shapes_that_disagree_are_refused(backend):

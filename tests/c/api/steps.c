@@ -136,6 +136,8 @@ static void check_results(attempt *test) {
     SPOIL(BAD_VALUE("top_logprobs"), arrays[TOP_LOGPROBS] = absent);
     SPOIL(BAD_VALUE("top_tokens"), arrays[TOP_TOKENS] = absent);
     SPOIL(BAD_VALUE("kept_mask"), arrays[MASK].data = arrays[KEPT_MASK].data);
+    SPOIL(BAD_VALUE("kept_mask overlaps mask"),
+          arrays[MASK].data = (int32_t *)arrays[KEPT_MASK].data + 1);
     SPOIL(BAD_VALUE("top_logprobs"), arrays[TOP_LOGPROBS].shape[n_axis]--);
     shape too_many = {n_axis, {ROWS, EXAMPLE_DRAFTS + 1}};
     too_many = with_axis(too_many, NEXTOK_MAX_TOP_LOGPROBS + 1);
@@ -145,6 +147,7 @@ static void check_results(attempt *test) {
     if (test->valid.operation == STATELESS_SCORE) {
         SPOIL(BAD_VALUE("tokens"), arrays[TOKENS] = arrays[KEPT_COUNT]);
         SPOIL(BAD_VALUE("tokens"), arrays[GIVEN] = absent);
+        SPOIL(BAD_VALUE("tokens"), arrays[GIVEN] = host_indices(1));
     } else {
         SPOIL(BAD_VALUE("tokens"), arrays[TOKENS] = absent);
     }
@@ -154,6 +157,9 @@ static void check_process(attempt *test) {
     nextok_array *arrays = test->spoiled.arrays;
     SPOIL(BAD_VALUE("stage 3"), test->spoiled.stage = (nextok_stage)3);
     SPOIL(BAD_VALUE("values"), arrays[VALUES] = absent);
+    SPOIL(
+        BAD_VALUE("values overlaps logits"),
+        (arrays[LOGITS] = arrays[VALUES], arrays[LOGITS].data = (float *)arrays[VALUES].data + 1));
     SPOIL(BAD_VALUE("values dtype"),
           (arrays[LOGITS] = arrays[VALUES], arrays[VALUES].dtype = NEXTOK_F16));
     SPOIL(BAD_VALUE("values logits_rows"),
@@ -174,6 +180,10 @@ static void check_verify(attempt *test) {
     SPOIL(BAD_VALUE("parents probs"), arrays[PARENTS] = arrays[GIVEN]);
     SPOIL(BAD_VALUE("parents"),
           (arrays[PARENTS] = host_indices(ROWS), arrays[DRAFT_PROBS] = absent));
+    SPOIL(BAD_VALUE("tokens overlaps drafts"),
+          (arrays[GIVEN] = arrays[TOKENS], arrays[GIVEN].shape[1] = EXAMPLE_DRAFTS));
+    SPOIL(BAD_VALUE("mask_rows"), arrays[MASK_ROWS] = host_indices(ROWS));
+    SPOIL(BAD_VALUE("mask_rows"), arrays[MASK_ROWS] = host_indices(1));
     SPOIL(BAD_VALUE("drafts ends"), arrays[ENDS] = host_indices(ROWS));
 }
 
@@ -186,6 +196,7 @@ static void check_settings(attempt *test) {
     SPOIL(BAD_VALUE("temperature -1"), arrays[TEMPERATURE] = REAL(-1));
     SPOIL(BAD_VALUE("temperature"), arrays[TEMPERATURE] = REAL(1e300));
     SPOIL(BAD_VALUE("top_p 1.5"), arrays[TOP_P] = REAL(1.5));
+    SPOIL(BAD_VALUE("top_p 1.00000095"), arrays[TOP_P] = REAL(1.000001));
     SPOIL(BAD_VALUE("min_p nan"), arrays[MIN_P] = REAL(NAN));
     SPOIL(BAD_VALUE("top_k -2"), arrays[TOP_K] = INTEGER(-2));
     SPOIL(BAD_VALUE("convention 6"), arrays[CONVENTION] = INTEGER(6));
