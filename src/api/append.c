@@ -77,8 +77,7 @@ nextok_error nextok_sampler_rewind(nextok_sampler *sampler, nextok_array slots, 
     for (int32_t row = 0; counts.device == NEXTOK_CPU && row < job.rows; row++) {
         const int64_t count = nt_integer(&job.counts, nt_row_at(row, 0));
         if (count < 0) {
-            return NT_REFUSE("counts holds %" PRId64 ", but n tokens to rewind must be at least 0",
-                             count);
+            return NT_REFUSE("counts holds %" PRId64 ", but must be at least 0", count);
         }
     }
     return run(&binder, &job);
