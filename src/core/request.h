@@ -93,7 +93,7 @@ NT_INLINE bool nt_follow_draft(const nt_job *job, const nt_row *row, nt_walk *wa
         token < 0 ? NT_NO_NODE : nt_find_child(drafts, walk->tree, walk->node, token);
     const int32_t depth = walk->place.result.inner;
     if (node != NT_NO_NODE && nt_crew_leader()) {
-        nt_put_integer(&drafts->path, walk->place.request, depth, node);
+        nt_put_integer(&drafts->path, walk->place.result, 0, node);
     }
     if (node != NT_NO_NODE && !nt_is_stop_token(row, token)) {
         walk->node = node;
@@ -107,7 +107,7 @@ NT_INLINE bool nt_follow_draft(const nt_job *job, const nt_row *row, nt_walk *wa
         nt_put_integer(&drafts->accepted, walk->place.request, 0, accepted);
     }
     NT_CREW_FOR(i, drafts->most - accepted) {
-        nt_put_integer(&drafts->path, walk->place.request, accepted + i, -1);
+        nt_put_integer(&drafts->path, nt_row_at(walk->tree.request, accepted + i), 0, -1);
     }
     NT_CREW_FOR(i, drafts->most - depth) {
         nt_put_integer(&job->tokens, nt_row_at(walk->tree.request, depth + 1 + i), 0, -1);

@@ -96,14 +96,15 @@ NT_INLINE void start_early(nt_work *work, const nt_job *job, nt_at at) {
 /* Top-p over a whole row wants sums from the pass. Under the pass's own traffic it takes long to
  * set up a row, so this looks at just enough of the slot, first. */
 NT_INLINE void redirect_early_pass(nt_work *work, const nt_job *job, int64_t id) {
-    if (job->form.wants_raw || id < 0 || id >= job->slots.count) {
+    if (id < 0 || id >= job->slots.count) {
         return;
     }
     const nt_rules *rules = &job->slots.states[id].rules;
     const nt_plan cuts = rules->sampling.cuts;
     const nt_plan edits = rules->editing.edits;
     const float temperature = rules->sampling.cut_temperature;
-    if (NT_PLAN_STEP(cuts) == NT_TOP_P && !edits) {
+    if (NT_PLAN_STEP(cuts) == NT_TOP_P && !edits &&
+        nt_needs_of(job->form, &rules->sampling).wish == NT_WISH_MASS) {
         nt_pass pass = work->pass;
         pass.sums = NT_WISH_MASS;
         pass.factor = nt_sums_factor(temperature);

@@ -16,8 +16,7 @@ typedef struct nt_needs {
     nt_wish wish;
 } nt_needs;
 
-NT_INLINE nt_needs nt_needs_of(nt_form form, const nt_row *row) {
-    const nt_sampling *sampling = &row->state.rules.sampling;
+NT_INLINE nt_needs nt_needs_of(nt_form form, const nt_sampling *sampling) {
     const bool processes = form.task == NT_PROCESS;
     nt_needs needs;
     needs.exact = processes || form.wants_kept ||
@@ -67,7 +66,7 @@ NT_INLINE nt_choice nt_choose(nt_work *work, nt_view view, nt_needs needs, int32
 /* A row with +inf logits, or with nothing but stop tokens, is tried again in another view. */
 NT_OUTLINE nt_choice nt_choose_again(nt_work *work, nt_choice choice, const nt_job *job,
                                      int32_t proposal) {
-    const nt_needs needs = nt_needs_of(job->form, &work->row);
+    const nt_needs needs = nt_needs_of(job->form, &work->row.state.rules.sampling);
     for (;;) {
         nt_view view = choice.kept.view;
         if ((nt_found(work) & NEXTOK_STATUS_INF) && !(view & NT_VIEW_INFINITE)) {
@@ -103,7 +102,7 @@ NT_OUTLINE void nt_report(nt_work *work, nt_kept kept, bool only_first, int32_t 
 
 NT_INLINE nt_verdict nt_decide(nt_work *work, nt_row *row, const nt_job *job, nt_form form,
                                nt_at result, int32_t proposal) {
-    const nt_needs needs = nt_needs_of(form, row);
+    const nt_needs needs = nt_needs_of(form, &row->state.rules.sampling);
     const nt_view view = nt_full_view(row);
     nt_summarise(work, view, needs.wish);
     nt_choice choice = nt_choose(work, view, needs, proposal);

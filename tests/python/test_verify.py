@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
+import nextok
 from harness import (
     DTYPES,
     MODES,
@@ -422,3 +423,13 @@ def test_rejection_sampling_agrees_with_the_reference(backend, ragged):
         return listed(out.tokens), listed(out.accepted), listed(out.status)
 
     assert run(backend, ragged) == run(Backend("reference", "cpu"), False)
+
+
+@pytest.mark.parametrize("parents", [None, [[-1, 0, 1]]], ids=["chain", "tree"])
+def test_path_is_written_at_its_own_stride(backend, parents):
+    sampler = backend.started(8, temperature=0)
+    logits = backend.put(np.eye(8, dtype=np.float32)[None, [1, 2, 3, 4]])
+    buffer = backend.put(np.full((1, 6), 9, np.int32))
+    out = nextok.Result(path=buffer[:, ::2])
+    sampler.verify(logits, [0], [[1, 2, 7]], parents=parents, out=out)
+    assert listed(buffer) == [[0, 9, 1, 9, -1, 9]]
