@@ -5,6 +5,8 @@
 
 #include "cpu/work.h"
 
+#include "core/request.h"
+
 // NOLINTBEGIN(readability-non-const-parameter): the signatures are the step's
 NT_INLINE bool nt_estimate_mass(nt_work *work, nt_measure mass, nt_range *range) {
     (void)work;
