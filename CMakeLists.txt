@@ -2,12 +2,15 @@ cmake_minimum_required(VERSION 3.24)
 
 file(STRINGS include/nextok.h version_line REGEX "define NEXTOK_VERSION ")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
-project(nextok VERSION ${version} LANGUAGES C)
+project(nextok VERSION ${version} LANGUAGES C
+        DESCRIPTION "From a language model's logits to its next tokens")
 
 set(NEXTOK_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO (if nvcc is found), ON or OFF")
+set(NEXTOK_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize lists them: address,undefined or thread")
 option(NEXTOK_WERROR "Treat warnings as errors" OFF)
 option(NEXTOK_PYTHON "Build the Python extension" OFF)
 option(NEXTOK_TESTS "Build the C tests and examples" ${PROJECT_IS_TOP_LEVEL})
+option(NEXTOK_INSTALL "Add the rules for cmake --install" ${PROJECT_IS_TOP_LEVEL})
 option(NEXTOK_BENCH "Build the benchmarks" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -22,12 +25,17 @@ if(NEXTOK_WERROR)
   add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Werror>")
 endif()
 
+include(cmake/sanitize.cmake)
+
 # Sets NEXTOK_HAS_CUDA.
 include(cmake/cuda.cmake)
 
 # Defines nextok::static and nextok::shared.
 add_subdirectory(src)
 
+if(NEXTOK_INSTALL)
+  include(cmake/install.cmake)
+endif()
 if(NEXTOK_PYTHON)
   add_subdirectory(python)
 endif()

@@ -57,6 +57,9 @@ foreach(kind static shared)
   target_link_libraries(nextok_${kind} PRIVATE ${libraries})
   add_library(nextok::${kind} ALIAS nextok_${kind})
 endforeach()
-set_target_properties(nextok_shared PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
+set_target_properties(nextok_shared PROPERTIES
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR} LINK_DEPENDS ${exports})
+target_link_options(nextok_shared PRIVATE "LINKER:--version-script=${exports}")
 # The pool's threads outlive any one caller, so the code must never be unloaded.
-target_link_options(nextok_shared PRIVATE LINKER:--exclude-libs,ALL LINKER:-z,nodelete)
+target_link_options(nextok_shared PRIVATE LINKER:-z,nodelete)
