@@ -56,13 +56,49 @@ COLUMNS: dict[str, Callable[[Result], str]] = {
 }
 
 
+def print_markdown(head: list[str], rows: list[list[str]]) -> None:
+    print("|", " | ".join(head), "|")
+    print("|---" * len(head) + "|")
+    for row in rows:
+        print("|", " | ".join(row), "|")
+    print()
+
+
 def print_table(cases: dict[str, list[Result]]) -> None:
-    print("| Case |", " | ".join(COLUMNS), "| Rival |")
-    print("|---" * (len(COLUMNS) + 2) + "|")
+    rows = []
     for name, results in cases.items():
         cells = [" / ".join(map(cell, results)) for cell in COLUMNS.values()]
-        print(f"| {STANDARD.get(name, f'`{name}`')} |", " | ".join(cells), f"| {whose(results)} |")
-    print()
+        rows.append([STANDARD.get(name, f"`{name}`"), *cells, whose(results)])
+    print_markdown(["Case", *COLUMNS, "Rival"], rows)
+
+
+def print_columns(columns: dict[str, list[Result]], cell: Callable[[Result, str], str]) -> None:
+    """The standard cases and their floor, with a column for each list of results."""
+    floors = [min(results, key=lambda r: r["floor_us"]) for results in columns.values()]
+    rows = [["Floor", *(cell(result, "floor_us") for result in floors)]]
+    for results in zip(*columns.values(), strict=True):
+        rows.append([STANDARD[results[0]["case"]], *(cell(result, "us") for result in results)])
+    print_markdown(["Case", *columns], rows)
+
+
+def print_cores(reports: list[Result]) -> None:
+    """The reports of cores.py."""
+    single = [report for report in reports if report["results"][0]["rows"] == 1]
+    batched = {report["threads"]: report["results"] for report in reports if report not in single}
+    print(f"## Back ends and threads: {reports[0]['hardware']}\n")
+    print("Microseconds for one row on one core:\n")
+    columns = {f"{r['results'][0]['backend']}, {r['dtype']}": r["results"] for r in single}
+    print_columns(columns, lambda result, key: number(result[key]))
+    alone = {result["case"]: result for result in batched[1]}
+
+    def cell(result: Result, key: str) -> str:
+        us, us_alone = result[key], alone[result["case"]][key]
+        return f"{number(us)} ({result['bytes'] / us / 1e3:.0f} GB/s, {us_alone / us:.1f}x)"
+
+    first = batched[1][0]
+    print(f"Microseconds for {first['rows']} rows of f32 with {first['backend']}. The floor, on")
+    print("the same threads, is the memory's bandwidth:\n")
+    print_columns({f"{n} thread{'s' * (n > 1)}": results for n, results in batched.items()}, cell)
 
 
 def print_report(report: Result) -> None:
@@ -83,8 +119,10 @@ def print_report(report: Result) -> None:
         print(f"- A call from Python with {kind} arrays on the CPU adds {us:.1f} µs.")
     if versions := [f"{name} {v}" for name, v in report.get("versions", {}).items() if v]:
         print(f"- Packages: {', '.join(versions)}.")
-    for what in (*report.get("missing", ()), *report.get("failed", ())):
+    for what in report.get("missing", ()):
         print(f"- Not measured: {what}.")
+    for name, failures in report.get("failed", {}).items():
+        print(f"- {name} failed on {len(failures)} inputs.")
     print()
 
 

@@ -53,7 +53,8 @@ static void read_rows(floor_run *run) {
 
 static void *help_read_rows(void *argument) {
     floor_run *run = argument;
-    pthread_barrier_wait(&run->barrier);
+    pthread_barrier_wait(&run->barrier); /* all have been created */
+    pthread_barrier_wait(&run->barrier); /* the clock runs */
     read_rows(run);
     pthread_barrier_wait(&run->barrier);
     return NULL;
@@ -71,6 +72,9 @@ static double time_floor(const stage *s) {
     }
     pthread_barrier_wait(&run.barrier);
     double start = now_us();
+    if (helpers) {
+        pthread_barrier_wait(&run.barrier);
+    }
     read_rows(&run);
     if (helpers) {
         pthread_barrier_wait(&run.barrier);

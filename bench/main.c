@@ -17,7 +17,8 @@ static const char USAGE[] =
     "  --seconds S       time to spend on a measurement (default: 0.1; 0.02 on the GPU)\n"
     "  --recording FILE  from record.py; adds the real models' cases\n"
     "  --json FILE       also write the results there\n"
-    "  --list            print the names of the cases\n";
+    "  --list            print the names of the cases\n"
+    "  --backends        print the names of the back ends that can run here\n";
 
 static const char *const DTYPES[] = {
     [NEXTOK_F32] = "f32", [NEXTOK_F16] = "f16", [NEXTOK_BF16] = "bf16"};
@@ -119,6 +120,11 @@ static void set_option(options *o, int name, char *text) {
     case 'l':
         o->list = true;
         break;
+    case 'B':
+        for (int i = 0; nextok_backend_name(i); i++) {
+            puts(nextok_backend_name(i));
+        }
+        exit(0);
     default:
         (void)fputs(USAGE, name == 'h' ? stdout : stderr);
         exit(name != 'h');
@@ -130,7 +136,8 @@ static options parse_options(int argc, char **argv) {
         {"backend", 1, NULL, 'b'}, {"cases", 1, NULL, 'c'},     {"rows", 1, NULL, 'r'},
         {"dtype", 1, NULL, 'd'},   {"vocab", 1, NULL, 'v'},     {"threads", 1, NULL, 't'},
         {"seconds", 1, NULL, 's'}, {"recording", 1, NULL, 'R'}, {"json", 1, NULL, 'j'},
-        {"list", 0, NULL, 'l'},    {"help", 0, NULL, 'h'},      {NULL, 0, NULL, 0}};
+        {"list", 0, NULL, 'l'},    {"backends", 0, NULL, 'B'},  {"help", 0, NULL, 'h'},
+        {NULL, 0, NULL, 0}};
     options o = {.stage.threads = 1, .vocab = STANDARD_VOCAB, .cases = ""};
     for (int name; (name = getopt_long(argc, argv, "", NAMES, NULL)) != -1;) {
         set_option(&o, name, optarg);

@@ -7,9 +7,7 @@ one's fastest pass. An original that cannot run is reported, and the run goes on
 
 import argparse
 import importlib
-import statistics
 import sys
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -21,6 +19,7 @@ from torch import Tensor
 
 import rivals_gpu
 from nextok import ops
+from timing import open_gpu, time_on_cpu, time_on_gpu
 from workload import Batch, open_workload
 
 VOCAB = 151936
@@ -28,8 +27,6 @@ TOP_K_VOCAB = 129280  # the only one that the FlashInfer-Bench entry takes
 GPU_BUFFERS = {1: 64, 32: 32, 256: 8}  # by rows; past the first, they are far beyond L2
 CPU_BUFFERS = 16
 CPU_SHARES_ALLOWED = (0, 0.001, 0.1, 0.5, 0.9, 0.97, 0.99, 0.999, 1)
-REPLAYS = 7
-LAPS = 30
 
 XGRAMMAR_CUDA = "apply_token_bitmask_inplace_cuda"
 TOKENSPEED = "tokenspeed_kernel.ops.sampling.triton"
@@ -119,42 +116,9 @@ def cpu_contests(batch: Batch, logits: Tensor) -> Iterator[Contest]:
         yield contest({"XGrammar": imported("xgrammar", name)}, tensors)
 
 
-def time_on_gpu(calls: list[Callable[[], Any]], restore: Callable[[], Any]) -> float:
-    for call in calls[:2]:
-        call()
-    graph = rivals_gpu.capture(lambda _, buffer: calls[buffer](), calls, len(calls))
-    began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    times = []
-    for _ in range(REPLAYS):
-        restore()
-        torch.cuda._sleep(200_000)  # so that the host's time is not counted
-        began.record()
-        graph.replay()
-        ended.record()
-        ended.synchronize()
-        times.append(began.elapsed_time(ended))
-    return 1e3 * statistics.median(times) / len(calls)
-
-
-def time_on_cpu(calls: list[Callable[[], Any]], restore: Callable[[], Any]) -> float:
-    times = np.empty((LAPS, len(calls)))
-    for lap in times:
-        restore()
-        for buffer, call in enumerate(calls):
-            start = time.perf_counter()
-            call()
-            lap[buffer] = time.perf_counter() - start
-    return 1e6 * times.min(0).mean()
-
-
 def run(batch: Batch, entry: Path | None) -> None:
     on_gpu = batch.device == "cuda"
-    logits = batch.logits.clone()
-
-    def restore() -> None:
-        logits.copy_(batch.logits)
-        if on_gpu:
-            batch.logits.max()  # pushes the copy's dirty lines out of L2
+    logits, restore = batch.editable_logits()
 
     def measure(operator: Callable[..., Any], contest: Contest) -> float:
         calls = [partial(operator, *each, **contest.keywords or {}) for each in contest.arguments]
@@ -182,7 +146,7 @@ def main() -> None:
     torch.set_num_threads(1)
     on_gpu = args.device == "cuda"
     if on_gpu:
-        rivals_gpu.first_graph()
+        open_gpu()
     print(f"{'microseconds':26}{'rows':>5}{'nextok':>9}{'original':>10}{'ratio':>8}")
     for rows, buffers in (GPU_BUFFERS if on_gpu else {1: CPU_BUFFERS}).items():
         sizes = {"rows": rows, "vocab": VOCAB, "buffers": buffers, "slots": rows * buffers}

@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import time
 import weakref
 from functools import partial
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from timing import time_on_cpu
 from workload import Batch, Rival, Step, address
 
 PACKAGES = ("torch", "transformers")
@@ -95,7 +95,6 @@ def transformers_processors(batch: Batch) -> Step | None:
 
 
 def rivals(programs: Path) -> dict[str, Rival]:
-    torch.set_num_threads(1)
     return {
         "llama.cpp": partial(llama_cpp, programs, wide_top_k=False),
         "llama.cpp, wide top-k first": partial(llama_cpp, programs, wide_top_k=True),
@@ -103,14 +102,12 @@ def rivals(programs: Path) -> dict[str, Rival]:
     }
 
 
+def prepare() -> None:
+    torch.set_num_threads(1)
+
+
 def measure(batch: Batch, step: Step) -> tuple[float, bool]:
-    """Microseconds a step, as the mean over buffers of each one's fastest pass; and validity."""
-    buffers = batch.logits.unbind()
-    valid = batch.is_valid(step(buffers[0], 0))
-    best = [math.inf] * len(buffers)
-    for _ in range(PASSES):
-        for buffer, logits in enumerate(buffers):
-            start = time.perf_counter()
-            step(logits, buffer)
-            best[buffer] = min(best[buffer], time.perf_counter() - start)
-    return 1e6 * sum(best) / len(best), valid
+    """Microseconds a step, and validity."""
+    calls = [partial(step, rows, buffer) for buffer, rows in enumerate(batch.logits)]
+    valid = batch.is_valid(calls[0]())
+    return time_on_cpu(calls, passes=PASSES), valid

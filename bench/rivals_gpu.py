@@ -3,20 +3,17 @@
 Imports are inside the functions, so that a missing package costs only the rivals that need it.
 """
 
-import statistics
-import time
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from timing import open_gpu, time_on_gpu
 from workload import BIASES, DRAFTS, Batch, Rival, Step
 
 PACKAGES = ("torch", "triton", "flashinfer-python", "tokenspeed-kernel", "vllm", "xgrammar")
-MIN_REPLAYS, MAX_REPLAYS = 3, 7
-SECONDS = 0.005  # for a measurement, past the fewest replays
 
 Edit = Callable[[Tensor, int], None]
 
@@ -335,14 +332,13 @@ def vllm_score(batch: Batch) -> Step | None:
 def tokenspeed_score(batch: Batch) -> Step | None:
     from tokenspeed_kernel.ops.sampling.triton import selected_token_logprobs
 
-    if batch.call != "score" or batch.rows * batch.vocab >= 2**31:  # its offsets have 32 bits
+    if batch.call != "score":
         return None
     tokens = batch.given_tokens().int()
     return lambda logits, buffer: selected_token_logprobs(logits, tokens)
 
 
 def rivals(programs: Path) -> dict[str, Rival]:
-    first_graph()
     draws = {
         "PyTorch": pytorch,
         "TokenSpeed": tokenspeed,
@@ -360,47 +356,15 @@ def rivals(programs: Path) -> dict[str, Rival]:
     }
 
 
-@cache
-def first_graph() -> torch.cuda.CUDAGraph:
-    """Moves all work to a stream that can be captured. Later graphs reuse this one's memory."""
-    torch.cuda.set_stream(torch.cuda.Stream())
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin()
-    torch.zeros(1, device="cuda")
-    graph.capture_end()
-    return graph
-
-
-def capture(step: Step, logits: Tensor, steps: int) -> torch.cuda.CUDAGraph:
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin(first_graph().pool())
-    try:
-        for number in range(steps):
-            step(logits[number % len(logits)], number % len(logits))
-    finally:
-        graph.capture_end()
-    return graph
+def prepare() -> None:
+    """Raises if the device was lost, or a broken capture has left PyTorch unable to go on."""
+    open_gpu()
+    time_on_gpu([partial(torch.rand, 1, device="cuda")])
 
 
 def measure(batch: Batch, step: Step) -> tuple[float, bool]:
-    """Microseconds a step in the median replay of a graph, as in gpu.cu; and validity."""
-    logits = batch.logits.clone() if batch.edits else batch.logits
+    """Microseconds a step, and validity."""
+    logits, restore = batch.editable_logits() if batch.edits else (batch.logits, None)
     valid = batch.is_valid(step(logits[0], 0))
-    step(logits[1 % batch.buffers], 1 % batch.buffers)  # compiles for unaligned rows, if they are
-    # An edited buffer serves once. Otherwise single rows take laps, to hide the graph's own cost.
-    steps = batch.buffers * (4 if batch.rows == 1 and not batch.edits else 1)
-    graph = capture(step, logits, steps)
-    began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    times: list[float] = []
-    deadline = time.perf_counter() + SECONDS
-    while len(times) < (MAX_REPLAYS if time.perf_counter() < deadline else MIN_REPLAYS):
-        if batch.edits:
-            logits.copy_(batch.logits)
-            batch.logits.max()  # pushes the copy's dirty lines out of L2
-        torch.cuda._sleep(200_000)  # so that the host's time is not counted
-        began.record()
-        graph.replay()
-        ended.record()
-        ended.synchronize()
-        times.append(began.elapsed_time(ended))
-    return 1e3 * statistics.median(times) / steps, valid
+    calls = [partial(step, rows, buffer) for buffer, rows in enumerate(logits)]
+    return time_on_gpu(calls, restore), valid

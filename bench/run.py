@@ -6,15 +6,19 @@ Options that are not listed here go to the native program: see nextok-bench --he
 import argparse
 import importlib.metadata
 import json
+import math
 import subprocess
 import sys
 import tempfile
+import time
 import timeit
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 Report = dict[str, Any]
 OVERHEAD_VOCAB = 1000
+FIRST = ("standard/", "verify", "score", "gpt2/", "smollm2/")  # in case time runs out
 
 
 def run_native(programs: Path, options: list[str], *, quiet: bool = False) -> Report:
@@ -22,7 +26,7 @@ def run_native(programs: Path, options: list[str], *, quiet: bool = False) -> Re
         command = [programs / "nextok-bench", *options, "--json", file.name]
         code = subprocess.run(command, stdout=subprocess.DEVNULL if quiet else None).returncode
         text = file.read()
-    if code or not text:  # it has said why, or was asked only for --list
+    if not text.endswith("}\n"):  # it has said why, or was asked only for --list
         sys.exit(code)
     return json.loads(text)
 
@@ -72,41 +76,27 @@ def print_result(result: Report) -> None:
     print(line + (f"; invalid: {', '.join(invalid)}" if invalid else ""), flush=True)
 
 
-def run_rivals(report: Report, args: argparse.Namespace) -> None:
-    """Fills in the results that have no rivals yet, saving the report after each."""
-    import torch
+def urgency(result: Report) -> int:
+    return next((i for i, name in enumerate(FIRST) if result["case"].startswith(name)), len(FIRST))
 
-    import rivals_cpu
-    import rivals_gpu
-    from workload import Batch, open_workload
+
+def run_rivals(report: Report, args: argparse.Namespace, deadline: float) -> None:
+    """Fills in the results that have no rivals yet, saving the report after each."""
+    from referee import Referee, Setup
 
     device = "cuda" if report["results"][0]["backend"] == "cuda" else "cpu"
-    suite = rivals_gpu if device == "cuda" else rivals_cpu
-    report["versions"] = {package: version(package) for package in suite.PACKAGES}
-    library = open_workload(args.programs, args.recording, args.vocab)
-    rivals = suite.rivals(args.programs)
+    setup = Setup(args.programs, args.recording, args.vocab, device, report["dtype"], args.patience)
+    waiting = sorted((r for r in report["results"] if "rivals" not in r), key=urgency)
     print(f"\n{'':28}{'rows':>6}{'nextok':>9}{'rival':>9}{'GB/s':>7}{'ratio':>8} fastest rival")
-    for result in [result for result in report["results"] if "rivals" not in result]:
-        batch = Batch(library, result, device, report["dtype"])
-        where = f"{result['case']} at {result['rows']} rows"
-        measured = {}
-        for name, rival in rivals.items():
-            if name in report["missing"] or f"{name} on {where}" in report["failed"]:
-                continue
-            try:
-                if step := rival(batch):
-                    us, valid = suite.measure(batch, step)
-                    measured[name] = {"us": round(us, 2), "valid": valid}
-            except ImportError as error:
-                report["missing"][name] = str(error)
-            except Exception as error:
-                report["failed"][f"{name} on {where}"] = repr(error)[:300]
-                save(report, args.json)
-                if device == "cuda":
-                    torch.cuda.synchronize()  # raises if the device was lost: go on with --resume
-        result["rivals"] = measured
-        save(report, args.json)
-        print_result(result)
+    with closing(Referee(setup, report)) as referee:
+        report["versions"] = {package: version(package) for package in referee.suite.PACKAGES}
+        for done, result in enumerate(waiting):
+            if time.monotonic() > deadline:
+                print(f"Out of time, with {len(waiting) - done} results left for --resume.")
+                break
+            referee.judge(result)
+            save(report, args.json)
+            print_result(result)
 
 
 def parse_options() -> tuple[argparse.Namespace, list[str]]:
@@ -116,6 +106,12 @@ def parse_options() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--recording", type=Path, help="from record.py")
     parser.add_argument("--vocab", type=int, default=151936)
     parser.add_argument("--resume", action="store_true", help="finish an interrupted report")
+    parser.add_argument(
+        "--budget", type=float, default=math.inf, help="seconds after which no rival is started"
+    )
+    parser.add_argument(
+        "--patience", type=float, default=3600, help="seconds for one rival to compile and run"
+    )
     args, native = parser.parse_known_args()
     args.programs = args.programs.resolve()
     native += ["--vocab", str(args.vocab)]
@@ -124,10 +120,14 @@ def parse_options() -> tuple[argparse.Namespace, list[str]]:
 
 def main() -> None:
     args, native = parse_options()
+    deadline = time.monotonic() + args.budget
     report = json.loads(args.json.read_text()) if args.resume else run_native(args.programs, native)
     report = {"missing": {}, "failed": {}, **report}
+    if not args.recording:
+        report["missing"]["real models' logits"] = "no --recording was given"
+    save(report, args.json)
     try:
-        run_rivals(report, args)
+        run_rivals(report, args, deadline)
     except ImportError as error:
         report["missing"]["every rival"] = str(error)
     try:
@@ -135,13 +135,14 @@ def main() -> None:
         print("Microseconds that Python adds to a call on the CPU:", report["python_overhead_us"])
     except ImportError as error:
         report["missing"]["the call from Python"] = str(error)
-    if not args.recording:
-        report["missing"]["real models' logits"] = "no --recording was given"
     save(report, args.json)
-    for trouble in ("missing", "failed"):
-        for what, why in report[trouble].items():
-            print(f"{trouble}: {what}: {why}")
+    for what, why in report["missing"].items():
+        print(f"missing: {what}: {why}")
+    for name, failures in report["failed"].items():
+        print(f"failed: {name}: {', '.join(failures)}")
     print(f"Wrote {args.json}")
+    if not all(result["valid"] for result in report["results"]):
+        sys.exit("Some of nextok's results are invalid.")
 
 
 if __name__ == "__main__":

@@ -90,6 +90,17 @@ class Batch:
     def logits(self) -> Tensor:
         return self._rotating(self.library.workload_logits, self.vocab, torch.float32, self.dtype)
 
+    def editable_logits(self) -> tuple[Tensor, Callable[[], None]]:
+        """A copy of the logits, and a function that undoes edits to it."""
+        copy = self.logits.clone()
+
+        def restore() -> None:
+            copy.copy_(self.logits)
+            if self.device == "cuda":
+                self.logits.max()  # pushes the copy's dirty lines out of L2
+
+        return copy, restore
+
     @functools.cached_property
     def mask(self) -> Tensor:
         words = (self.vocab + 31) // 32
