@@ -103,6 +103,8 @@ class GrammarMasks:
         ordinal = _cuda_ordinal(device)
         self._buffers = _HostBuffers(shape) if ordinal is None else _CudaBuffers(shape, ordinal)
         self._vocab_size = vocab_size
+        # The last batch's matchers that have been seen to roll back, by id.
+        self._reversible: dict[int, Any] = {}
 
     def fill(
         self, matchers: Matchers, drafts: Array = None, *, ragged: bool = False
@@ -174,14 +176,17 @@ class GrammarMasks:
 
     def _compute(self, jobs: list[tuple[Any, int, list[int]]]) -> None:
         mask = self._buffers.mask
-        plain, drafted = [], []
+        self._reversible = {id(m): m for m, _, _ in jobs if id(m) in self._reversible}
+        plain, drafted, copied = [], [], []
         for matcher, first, chain in jobs:
             mask[first + 1 : first + 1 + len(chain)] = 0
             # A draft that the tokenizer lacks is merely illegal, but would fail the matcher.
-            if known := _before_padding([t if t < self._vocab_size else -1 for t in chain]):
+            known = _before_padding([t if t < self._vocab_size else -1 for t in chain])
+            if known and id(matcher) in self._reversible:
                 drafted.append((matcher, first, known))
             else:
                 plain.append((matcher, first))
+                copied += [(matcher, first, known)] if known else []
         try:
             if plain:
                 self._llguidance.fill_next_token_bitmask_par(self._executor, plain, mask)
@@ -194,6 +199,22 @@ class GrammarMasks:
                 f"vocab_size is {self._vocab_size}; it must be that of the matchers' tokenizer "
                 f"(llguidance: {error})"
             ) from error
+        for job in copied:
+            self._compute_on_a_copy(*job)
+
+    def _compute_on_a_copy(self, matcher: Any, first: int, chain: list[int]) -> None:
+        """Fills the rows after `first`, and learns whether the matcher can roll back.
+
+        llguidance's own call consumes the drafts and rolls back, which fails a matcher for good if
+        its grammar has `stop=` or `max_tokens=`. A copy's cost grows with the text so far.
+        """
+        copy = matcher.deep_copy()
+        for row, token in enumerate(chain, first + 1):
+            if not copy.try_consume_tokens([token]):
+                break
+            self._llguidance.fill_next_token_bitmask(copy, self._buffers.mask, row)
+        if copy.rollback(1):
+            self._reversible[id(matcher)] = matcher
 
     def _computed(self, first: int, chain: list[int]) -> list[int]:
         """The rows of the mask that llguidance filled for a chain.

@@ -91,11 +91,30 @@ def test_speculation_gives_the_tokens_of_plain_decoding(backend, ragged):
 
 def test_no_row_keeps_an_earlier_mask():
     masks = masks_for()
-    assert allowed(masks.fill([matcher("d+")], [[D] * 4]))[-1] == [D, EOS]
-    ended = allowed(masks.fill([None, matcher("ab")], [[A], [A, B, EOS, EOS]]))
+
+    def fill(matchers, drafts):
+        """A matcher's first drafts and its later ones take different routes."""
+        first = allowed(masks.fill(matchers, drafts))
+        assert allowed(masks.fill(matchers, drafts)) == first
+        return first
+
+    assert fill([matcher("d+")], [[D] * 4])[-1] == [D, EOS]
+    ended = fill([None, matcher("ab")], [[A], [A, B, EOS, EOS]])
     assert ended == [None] * 5 + [[A], [B], [EOS], [EOS], [EOS]]
-    assert allowed(masks.fill([matcher("abc")], [[A, C, C]])) == [[A], [B], [B], [B]]
+    assert fill([matcher("abc")], [[A, C, C]]) == [[A], [B], [B], [B]]
     assert allowed(masks.fill([None, None])) == [None, None]
+
+
+@pytest.mark.parametrize("option", ['stop="c"', "max_tokens=4", 'suffix="c"'])
+def test_drafts_leave_a_matcher_as_it_was_even_if_it_cannot_roll_back(option):
+    grammar = f'start: word "d"\nword[{option}]: /[ab]*/'
+    drafted, plain = (llguidance.LLMatcher(TOKENIZER, grammar, log_level=0) for _ in range(2))
+    masks = masks_for()
+    for token in (A, B, A):
+        ahead = allowed(masks.fill([drafted], [[token, EOS + 1]]))
+        assert ahead[:1] == allowed(masks_for().fill([plain]))
+        masks.advance([drafted, plain], [token, token])
+        assert ahead[1:] == allowed(masks_for().fill([plain])) * 2
 
 
 def test_failed_matchers_are_reported_and_the_others_go_on():
