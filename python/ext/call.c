@@ -17,6 +17,7 @@ bool watch_forks(void) {
 }
 
 void call_begin(call_scope *call) {
+    call->modes = nt_enter_default_modes();
     call->shared = NULL;
     call->device = NEXTOK_CPU;
     call->has_stream = false;
@@ -92,6 +93,7 @@ PyObject *call_end(call_scope *call) {
         PyMem_Free(block);
     }
     release_block(&call->first);
+    nt_restore_modes(call->modes);
     if (type) {
         PyErr_Restore(type, value, traceback);
         return NULL;
@@ -153,7 +155,12 @@ static const char *wait_for_stream(const call_scope *call) {
         error = cudaSetDevice(ordinal);
     }
     if (error == cudaSuccess) {
+        /* By default CUDA refuses a wait, and ends the capture, while any thread captures a graph.
+         */
+        enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+        (void)cudaThreadExchangeStreamCaptureMode(&mode);
         error = cudaStreamSynchronize(call->stream);
+        (void)cudaThreadExchangeStreamCaptureMode(&mode);
     }
     if (previous != ordinal) {
         (void)cudaSetDevice(previous);

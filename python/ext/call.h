@@ -14,6 +14,7 @@
 
 #include <Python.h>
 
+#include "../../src/runtime/fp_modes.h"
 #include "nextok.h"
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
@@ -58,6 +59,7 @@ typedef struct call_scope {
     bool must_wait;         /* an array's owner does not know of work on that stream */
     void *stream;
     const alias *aliases; /* for the library's errors; may be NULL */
+    nt_fp_modes modes;    /* the caller's, which must not decide how a double becomes a float */
     PyThreadState *thread;
     resource_block *last;
     resource_block first;
@@ -66,6 +68,7 @@ typedef struct call_scope {
 /* Once, on import. */
 bool watch_forks(void);
 
+/* From here to call_end, the floating-point modes are the default ones. */
 void call_begin(call_scope *call);
 
 /* Settles call->stream, releases the GIL and locks the sampler. */
