@@ -177,6 +177,10 @@ static bool set_device(nextok_array *array, DLDevice device, const char *name) {
         return true;
     case kDLCUDA:
     case kDLCUDAManaged:
+        if (device.device_id < 0 || device.device_id == INT32_MAX) {
+            return REFUSE(PyExc_ValueError, "%s is on CUDA device %d, which cannot exist", name,
+                          (int)device.device_id);
+        }
         array->device = NEXTOK_CUDA(device.device_id);
         return true;
     default:
@@ -186,8 +190,28 @@ static bool set_device(nextok_array *array, DLDevice device, const char *name) {
     }
 }
 
+/* A PyTorch subclass that dispatches in Python, such as DTensor, may have no elements of its own.
+ * It is exported all the same, with its offset from NULL as the data. */
+static bool check_holds_its_elements(PyObject *object, const char *name) {
+    static PyObject *cache;
+    PyObject *type = (PyObject *)Py_TYPE(object);
+    PyObject *key = interned("__torch_dispatch__", &cache);
+    PyObject *dispatch = key ? PyObject_GetAttr(type, key) : NULL;
+    const bool wraps = dispatch && !PyCFunction_Check(dispatch);
+    if (!dispatch) {
+        PyErr_Clear();
+    }
+    Py_XDECREF(dispatch);
+    return !wraps ||
+           REFUSE(PyExc_TypeError,
+                  "%s is a %R, which may only wrap its elements; pass a plain tensor", name, type);
+}
+
 static bool view_tensor(call_scope *call, PyObject *object, const DLTensor *tensor,
                         const char *name, nextok_array *array) {
+    if (!check_holds_its_elements(object, name)) {
+        return false;
+    }
     array->dtype = dtype_of(tensor->dtype.code, tensor->dtype.bits);
     if (array->dtype == NEXTOK_ABSENT || tensor->dtype.lanes != 1) {
         return refuse_dtype(call, object, name);
@@ -279,10 +303,12 @@ static const DLTensor *open_capsule(PyObject *capsule, const char *name, array_r
         PyErr_Format(PyExc_ValueError, "%s did not give a tensor of DLPack 0 or 1", name);
         return NULL;
     }
-    /* Writing to a copy would lose the results. */
-    const uint64_t unwritable = DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED;
-    if (role == AS_OUTPUT && (managed->flags & unwritable)) {
+    if (role == AS_OUTPUT && (managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY)) {
         refuse_read_only(name);
+        return NULL;
+    }
+    if (role == AS_OUTPUT && (managed->flags & DLPACK_FLAG_BITMASK_IS_COPIED)) {
+        PyErr_Format(PyExc_ValueError, "%s gave a copy of itself; an output must be a view", name);
         return NULL;
     }
     return &managed->dl_tensor;

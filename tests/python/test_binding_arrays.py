@@ -167,6 +167,7 @@ UNREADABLE = {
     "dict": (TypeError, lambda x: {0: 1.0}),
     "vector lanes": (TypeError, lambda x: HandMade(x, lanes=4)),
     "another kind of device": (ValueError, lambda x: HandMade(x, device_type=10)),
+    "a negative CUDA device": (ValueError, lambda x: HandMade(x, device_type=2, device_id=-1)),
     "DLPack 2": (ValueError, lambda x: HandMade(x, major=2)),
     "no data": (ValueError, lambda x: HandMade(x, data=None)),
 }
@@ -176,7 +177,7 @@ UNREADABLE = {
 def test_logits_that_are_refused(kind):
     error, make = UNREADABLE[kind]
     with pytest.raises(error, match="logits"):
-        greedy(make(peaked()))
+        greedy(make(peaked()), out=greedy(peaked()))
 
 
 TOKEN_LISTS = {
@@ -360,3 +361,18 @@ def test_tensors_that_are_refused(torch, kind):
     }[kind]()
     with pytest.raises((ValueError, TypeError), match="logits"):
         greedy(refused)
+
+
+def test_a_tensor_that_only_wraps_its_elements_is_refused(torch):
+    """As a slice of a DTensor does. Its exported address is its offset, which is not NULL."""
+
+    class Wrapper(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+            return args[0]
+
+    logits = torch.Tensor._make_wrapper_subclass(
+        Wrapper, (3, VOCAB), strides=(VOCAB, 1), storage_offset=VOCAB
+    )
+    with pytest.raises(TypeError, match=r"logits is a .*Wrapper"):
+        greedy(logits)
