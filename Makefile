@@ -3,6 +3,9 @@
 #   make demo [ARGS=...]       generate text from a small model
 #   make test [ARGS=...]       the C tests, then the Python tests (ARGS go to pytest)
 #   make test-gpu [ARGS=...]   the same on a GPU host, offline, with the packages of $(PYTHON)
+#   make test-release [ARGS=...]  the ABI, and every way to install and link (ARGS go to pytest)
+#   make wheel                 build the Python package in build/dist
+#   make abi-baseline          record the header's ABI as the one to keep
 #   make lint                  formatting, clang-tidy, ruff and mypy
 #   make bench, make bench-gpu
 #
@@ -22,10 +25,12 @@ endif
 
 VENV_PYTHON = $(abspath $(VENV))/bin/python
 IN_VENV = PATH="$(abspath $(VENV))/bin:$$PATH"
-PIP_INSTALL = $(IN_VENV) $(VENV_PYTHON) -m pip install --no-compile --disable-pip-version-check
+PIP = $(IN_VENV) $(VENV_PYTHON) -m pip --disable-pip-version-check
+PIP_INSTALL = $(PIP) install --no-compile
+WHEEL = $(BUILD)/dist/nextok-*.whl
 
 .DEFAULT_GOAL := test
-.PHONY: demo test test-gpu lint clean
+.PHONY: wheel installed demo test test-release abi-baseline test-gpu lint clean
 .NOTPARALLEL:
 
 # ---- Setting up ---------------------------------------------------------------------------------
@@ -49,9 +54,13 @@ $(VENV)/.extra-%: $(VENV)/.tools
 	$(PIP_INSTALL) $(call listed,["project"]["optional-dependencies"]["$*"])
 	touch $@
 
-# Builds the package in $(BUILD)/package and installs it in the venv.
-INSTALL_PACKAGE = SKBUILD_BUILD_DIR=$(BUILD)/package CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) \
-	$(PIP_INSTALL) --no-build-isolation --no-deps .
+wheel: $(VENV)/.tools
+	rm -f $(WHEEL)
+	SKBUILD_BUILD_DIR=$(BUILD)/package CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) \
+		$(PIP) wheel --no-build-isolation --no-deps --wheel-dir $(BUILD)/dist .
+
+installed: wheel
+	$(PIP_INSTALL) --force-reinstall --no-deps $(WHEEL)
 
 # $(call configure,FOLDER,PYTHON): a build whose FOLDER/python is a package root for that Python.
 configure = cmake -S . -B $(1) -DNEXTOK_PYTHON=ON \
@@ -59,8 +68,7 @@ configure = cmake -S . -B $(1) -DNEXTOK_PYTHON=ON \
 
 # ---- Running ------------------------------------------------------------------------------------
 
-demo: $(VENV)/.extra-demo
-	$(INSTALL_PACKAGE)
+demo: $(VENV)/.extra-demo installed
 	$(VENV_PYTHON) examples/demo.py $(ARGS)
 
 CTEST = ctest --output-on-failure --no-tests=error --parallel $(JOBS)
@@ -69,10 +77,17 @@ CTEST = ctest --output-on-failure --no-tests=error --parallel $(JOBS)
 pytest = OMP_NUM_THREADS=1 $(1) -m pytest $$($(1) -c 'import xdist' 2>/dev/null && \
 	echo --numprocesses=$(JOBS) --maxprocesses=16 --dist=worksteal) $(ARGS)
 
-test: $(VENV)/.extra-test
-	NEXTOK_TESTS=ON $(INSTALL_PACKAGE)
+test: export NEXTOK_TESTS = ON
+test: $(VENV)/.extra-test installed
 	$(IN_VENV) $(CTEST) --test-dir $(BUILD)/package
 	$(call pytest,$(VENV_PYTHON))
+
+test-release: $(VENV)/.extra-test-release wheel
+	$(IN_VENV) $(VENV_PYTHON) -m pytest tests/abi tests/install --built=$(BUILD)/package \
+		--wheel="$$(echo $(WHEEL))" $(ARGS)
+
+abi-baseline:
+	$(PYTHON) tests/abi/abi.py
 
 test-gpu: export NEXTOK_REQUIRE_GPU = 1
 test-gpu: export HF_HUB_OFFLINE = 1
