@@ -1,16 +1,16 @@
 # The project's entry points. All but the -gpu ones set up .venv themselves.
 #
-#   make demo [ARGS=...]       generate text from a small model
-#   make test [ARGS=...]       the C tests, then the Python tests (ARGS go to pytest)
-#   make test-gpu [ARGS=...]   the same on a GPU host, offline, with the packages of $(PYTHON)
-#   make test-release [ARGS=...]  the ABI, and every way to install and link (ARGS go to pytest)
-#   make wheel                 build the Python package in build/dist
-#   make abi-baseline          record the header's ABI as the one to keep
-#   make lint                  formatting, clang-tidy, ruff and mypy
+#   make demo [ARGS=...]           generate text from a small model
+#   make test [ARGS=...]           the C tests, then the Python tests (ARGS go to pytest)
+#   make test-gpu [ARGS=...]       the same on a GPU host, offline, with the packages of $(PYTHON)
+#   make test-release [ARGS=...]   the ABI, and every way to install and link
+#   make abi-baseline              record the header's ABI as the one to keep
+#   make wheel                     build the Python package in build/dist
+#   make lint                      formatting, clang-tidy, ruff and mypy
 #   make bench, make bench-gpu
 #
-# NEXTOK_CUDA=ON or OFF decides whether demo and test build the CUDA back end, which they otherwise
-# do if there is a GPU and nvcc. NEXTOK_WERROR=ON makes warnings errors.
+# NEXTOK_CUDA=ON or OFF decides whether the wheel has the CUDA back end, which it otherwise
+# does if there is a GPU and nvcc. NEXTOK_WERROR=ON makes warnings errors.
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -99,7 +99,7 @@ test-gpu:
 		PYTHONPATH=$(abspath $(BUILD))/gpu/python$${PYTHONPATH:+:$$PYTHONPATH} \
 		$(call pytest,$(PYTHON)) && exit $$c_tests
 
-C_FILES = $(shell find bench examples include python src tests \
+C_FILES = $(shell find $(wildcard adapters) bench examples include python src tests \
 	-name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 
 # clang-tidy reads what a CPU-only configuration compiles; nothing is built.
@@ -109,10 +109,11 @@ lint: $(VENV)/.extra-lint
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(IN_VENV) $(call configure,$(BUILD)/lint,$(VENV_PYTHON)) -DNEXTOK_CUDA=OFF -DNEXTOK_TESTS=ON \
-		-DNEXTOK_BENCH=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+		-DNEXTOK_BENCH=ON -DNEXTOK_LLAMA_PREFIX=$(NEXTOK_LLAMA_PREFIX) -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
 	run-clang-tidy -p $(BUILD)/lint -j $(JOBS) -quiet
 
 clean:
 	rm -rf $(BUILD)
 
 include bench/bench.mk
+-include adapters/llama/llama.mk
