@@ -26,6 +26,7 @@
 #ifndef NEXTOK_H
 #define NEXTOK_H
 
+#include <math.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -47,6 +48,7 @@ extern "C" {
 #define NEXTOK_MAX_HISTORY 16777216
 #define NEXTOK_MAX_TOP_LOGPROBS 256
 #define NEXTOK_MAX_DRAFTS 1024
+#define NEXTOK_MAX_RANKS 64
 
 /* ---- Errors and row status ------------------------------------------------------------------ */
 
@@ -55,7 +57,7 @@ typedef enum nextok_error {
     NEXTOK_ERROR_VALUE = 1,  /* a shape, stride, device, range or limit */
     NEXTOK_ERROR_TYPE = 2,   /* an array's element type */
     NEXTOK_ERROR_MEMORY = 3, /* an allocation failed */
-    NEXTOK_ERROR_SYSTEM = 4  /* CUDA or the operating system failed */
+    NEXTOK_ERROR_SYSTEM = 4  /* CUDA, the operating system or a collective failed */
 } nextok_error;
 
 /* What this thread's last failed call objected to: the argument, its value and what is allowed. */
@@ -180,6 +182,39 @@ typedef struct nextok_params {
      * nextok_sampler_history sets them, so that a request that outgrew its slot resumes exactly. */
     int64_t dropped_prompt;
     int64_t dropped_output;
+
+    /* More cuts. docs/samplers.md defines each, and gives its place in the order. */
+    float typical_p;         /* keep this share of the mass, nearest the entropy first; 1: off */
+    float epsilon_cutoff;    /* keep a token at least this likely; 0: off */
+    float eta_cutoff;        /* likewise, but lower where the entropy is high; 0: off */
+    float top_h;             /* keep this share of the first 100 tokens' entropy; 0: off */
+    float top_n_sigma;       /* keep values within this many deviations of the first; 0: off */
+    float xtc_probability;   /* how often XTC cuts; 0: off */
+    float xtc_threshold;     /* of the tokens at least this likely, XTC keeps only the last */
+    float dynatemp_range;    /* the entropy moves the temperature by up to this; 0: off */
+    float dynatemp_exponent; /* of the normalised entropy */
+    int64_t min_keep;        /* the fewest tokens that a cut by probability leaves */
+
+    /* Samplers that steer by the tokens drawn so far; at most one is on. nextok_sampler_history
+     * sets mirostat_mu or adaptive_average to the running value, so that the request resumes. */
+    float mirostat_tau;     /* mirostat 2's target surprise, in bits; 0: off */
+    float mirostat_eta;     /* its learning rate */
+    float mirostat_mu;      /* NaN: twice the target, or in an update the running value */
+    float adaptive_target;  /* adaptive-p's target probability; negative: off */
+    float adaptive_decay;   /* of its average */
+    float adaptive_average; /* NaN: the target, or in an update the running value */
+
+    /* Edits that follow the end of prompt + output. A list of token sequences is flat, with -1
+     * after each sequence: {5, -1, 7, 8, -1}. */
+    float dry_multiplier;        /* DRY's penalty for extending the shortest repeat; 0: off */
+    float dry_base;              /* its factor for each further token */
+    int64_t dry_allowed_length;  /* shorter repeats may be extended freely */
+    int64_t dry_window;          /* DRY sees the last n tokens; -1: all */
+    const int32_t *dry_breakers; /* sequences that no repeat reaches back over */
+    size_t dry_breakers_length;
+    int64_t no_repeat_ngram_size; /* no run of this many tokens occurs twice; 0: off */
+    const int32_t *bad_words;     /* sequences that are never completed */
+    size_t bad_words_length;
 } nextok_params;
 
 static inline nextok_params nextok_default_params(void) {
@@ -190,6 +225,18 @@ static inline nextok_params nextok_default_params(void) {
     params.top_p = 1.0F;
     params.repetition_penalty = 1.0F;
     params.penalty_window = -1;
+    params.typical_p = 1.0F;
+    params.xtc_threshold = 0.1F;
+    params.dynatemp_exponent = 1.0F;
+    params.min_keep = 1;
+    params.mirostat_eta = 0.1F;
+    params.mirostat_mu = NAN;
+    params.adaptive_target = -1.0F;
+    params.adaptive_decay = 0.9F;
+    params.adaptive_average = NAN;
+    params.dry_base = 1.75F;
+    params.dry_allowed_length = 2;
+    params.dry_window = -1;
     return params;
 }
 
@@ -199,6 +246,38 @@ static inline nextok_params nextok_default_params(void) {
  * have returned. */
 typedef void (*nextok_parallel_for)(void *context, int32_t count,
                                     void (*task)(void *argument, int32_t index), void *argument);
+
+/* Sends `bytes` from `send` to every rank, and puts each rank's at receive + rank * bytes. Both are
+ * on the sampler's device, and on CUDA the transfer is ordered on `stream`. Returns 0 on success.
+ */
+typedef int (*nextok_all_gather)(void *context, const void *send, void *receive, size_t bytes,
+                                 void *stream);
+
+/* One rank's part of a sampler whose logits are split by vocabulary. Every rank makes the same
+ * calls in the same order, with its own columns of the logits and all else global, and gets the
+ * same results. Creating the sampler is a collective too. See docs/shards.md. */
+typedef struct nextok_shard {
+    size_t size;
+    int64_t start; /* the rank's columns are the tokens in [start, stop) */
+    int64_t stop;  /* the next rank's start; what lies past the vocabulary is padding */
+    int32_t rank;
+    int32_t ranks; /* at most NEXTOK_MAX_RANKS */
+    /* The all-gathers of one draw: 1, 2 or 4. A request that needs more is refused. Two serve all
+     * but top-p inside a top-k above 256; one does without top-p and top-k outside the first 256.
+     */
+    int64_t collectives;
+    int64_t max_rows; /* of logits in one call; 0: four for each slot */
+    nextok_all_gather all_gather;
+    void *context;
+} nextok_shard;
+
+static inline nextok_shard nextok_default_shard(void) {
+    nextok_shard shard;
+    memset(&shard, 0, sizeof shard);
+    shard.size = sizeof shard;
+    shard.collectives = 4;
+    return shard;
+}
 
 typedef struct nextok_config {
     size_t size;
@@ -213,6 +292,8 @@ typedef struct nextok_config {
     const char *backend;     /* from nextok_backend_name; NULL: the fastest for the device */
     nextok_parallel_for parallel_for; /* NULL: nextok's own pool of threads */
     void *parallel_for_context;
+    int64_t max_sequence_tokens; /* a slot's dry_breakers_length + bad_words_length */
+    const nextok_shard *shard;   /* NULL: rows are whole */
 } nextok_config;
 
 static inline nextok_config nextok_default_config(void) {
@@ -223,12 +304,14 @@ static inline nextok_config nextok_default_config(void) {
     config.max_history = 8192;
     config.max_logit_bias = 1024;
     config.max_stop_tokens = 256;
+    config.max_sequence_tokens = 32768;
     return config;
 }
 
 typedef struct nextok_sampler nextok_sampler;
 
-/* The bytes that a sampler with this configuration would hold on its device. */
+/* The bytes that a sampler with this configuration would hold on its device. A slot takes more
+ * from its first request with mirostat, adaptive-p, DRY, no_repeat_ngram_size or bad_words on. */
 NEXTOK_API nextok_error nextok_sampler_memory_size(const nextok_config *config, size_t *bytes);
 
 NEXTOK_API nextok_error nextok_sampler_create(const nextok_config *config,

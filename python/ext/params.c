@@ -3,11 +3,13 @@
 
 typedef enum field_kind {
     FIELD_FLOAT,
+    FIELD_OPTIONAL_FLOAT, /* None stands for NaN */
     FIELD_INT64,
     FIELD_CONVENTION,
-    FIELD_SEED,   /* None or an integer; `companion` is the bool that tells which */
-    FIELD_TOKENS, /* None or a tuple; `companion` is the count */
-    FIELD_BIAS    /* a dict; `companion` is the count */
+    FIELD_SEED,      /* None or an integer; `companion` is the bool that tells which */
+    FIELD_TOKENS,    /* None or a tuple; `companion` is the count */
+    FIELD_SEQUENCES, /* a tuple of tuples; `companion` is the flat list's length */
+    FIELD_BIAS       /* a dict; `companion` is the count */
 } field_kind;
 
 typedef struct field {
@@ -39,6 +41,29 @@ static const field fields[] = {
     FIELD(convention, FIELD_CONVENTION),
     FIELD(dropped_prompt, FIELD_INT64),
     FIELD(dropped_output, FIELD_INT64),
+    FIELD(typical_p, FIELD_FLOAT),
+    FIELD(epsilon_cutoff, FIELD_FLOAT),
+    FIELD(eta_cutoff, FIELD_FLOAT),
+    FIELD(top_h, FIELD_FLOAT),
+    FIELD(top_n_sigma, FIELD_FLOAT),
+    FIELD(xtc_probability, FIELD_FLOAT),
+    FIELD(xtc_threshold, FIELD_FLOAT),
+    FIELD(dynatemp_range, FIELD_FLOAT),
+    FIELD(dynatemp_exponent, FIELD_FLOAT),
+    FIELD(mirostat_tau, FIELD_FLOAT),
+    FIELD(mirostat_eta, FIELD_FLOAT),
+    FIELD(adaptive_target, FIELD_FLOAT),
+    FIELD(adaptive_decay, FIELD_FLOAT),
+    FIELD(dry_multiplier, FIELD_FLOAT),
+    FIELD(dry_base, FIELD_FLOAT),
+    FIELD(mirostat_mu, FIELD_OPTIONAL_FLOAT),
+    FIELD(adaptive_average, FIELD_OPTIONAL_FLOAT),
+    FIELD(min_keep, FIELD_INT64),
+    FIELD(dry_allowed_length, FIELD_INT64),
+    FIELD(dry_window, FIELD_INT64),
+    FIELD(no_repeat_ngram_size, FIELD_INT64),
+    FIELD_WITH(dry_breakers, FIELD_SEQUENCES, dry_breakers_length),
+    FIELD_WITH(bad_words, FIELD_SEQUENCES, bad_words_length),
 };
 
 /* ---- From Python ---------------------------------------------------------------------------- */
@@ -63,6 +88,45 @@ static bool read_tokens(call_scope *call, PyObject *tuple, const char *name, con
     *list = tokens;
     *count = (size_t)length;
     return tokens != NULL;
+}
+
+static bool read_sequence(PyObject *tuple, const char *name, int32_t *list, size_t *length) {
+    for (Py_ssize_t i = 0; i < PyTuple_Size(tuple); i++) {
+        int32_t *token = &list[(*length)++];
+        if (!read_int32(PyTuple_GetItem(tuple, i), name, token)) {
+            return false;
+        }
+        if (*token < 0) { /* C would take it for the sequence's end */
+            return REFUSE(PyExc_ValueError, "%s holds token %d, but ids must not be negative", name,
+                          *token);
+        }
+    }
+    list[(*length)++] = -1;
+    return true;
+}
+
+static bool read_sequences(call_scope *call, PyObject *tuples, const char *name,
+                           const int32_t **list, size_t *length) {
+    const Py_ssize_t count = PyTuple_Size(tuples);
+    if (count <= 0) {
+        return count == 0;
+    }
+    size_t room = 0;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        const Py_ssize_t tokens = PyTuple_Size(PyTuple_GetItem(tuples, i));
+        if (tokens < 0) {
+            return false;
+        }
+        room += (size_t)tokens + 1;
+    }
+    int32_t *flat = call_allocate(call, room, sizeof *flat);
+    *list = flat;
+    for (Py_ssize_t i = 0; flat && i < count; i++) {
+        if (!read_sequence(PyTuple_GetItem(tuples, i), name, flat, length)) {
+            return false;
+        }
+    }
+    return flat != NULL;
 }
 
 static bool read_bias(call_scope *call, PyObject *dict, const nextok_bias **list, size_t *count) {
@@ -91,6 +155,10 @@ static bool read_field(call_scope *call, const field *field, PyObject *value, ch
     switch (field->kind) {
     case FIELD_FLOAT:
         return read_float(value, field->name, member);
+    case FIELD_OPTIONAL_FLOAT:
+        return value == Py_None || read_float(value, field->name, member);
+    case FIELD_SEQUENCES:
+        return read_sequences(call, value, field->name, member, companion);
     case FIELD_INT64:
         return read_int64(value, field->name, member);
     case FIELD_CONVENTION:
@@ -153,6 +221,20 @@ PyObject *token_list(call_scope *call, const int32_t *tokens, size_t count) {
     return list;
 }
 
+static PyObject *sequence_list(call_scope *call, const int32_t *flat, size_t length) {
+    PyObject *list = call_hold(call, PyList_New(0));
+    for (size_t start = 0, end = 0; list && end < length; end++) {
+        if (flat[end] < 0) {
+            PyObject *sequence = token_list(call, flat + start, end - start);
+            if (!sequence || PyList_Append(list, sequence) != 0) {
+                return NULL;
+            }
+            start = end + 1;
+        }
+    }
+    return list;
+}
+
 static PyObject *bias_dict(call_scope *call, const nextok_bias *entries, size_t count) {
     PyObject *dict = call_hold(call, PyDict_New());
     for (size_t i = 0; dict && i < count; i++) {
@@ -170,7 +252,12 @@ static PyObject *field_value(call_scope *call, const field *field, const char *p
     const void *companion = params + field->companion;
     switch (field->kind) {
     case FIELD_FLOAT:
-        return call_hold(call, shortest_float(*(const float *)member));
+    case FIELD_OPTIONAL_FLOAT: {
+        const float value = *(const float *)member;
+        return isnan(value) ? Py_None : call_hold(call, shortest_float(value));
+    }
+    case FIELD_SEQUENCES:
+        return sequence_list(call, *(const int32_t *const *)member, *(const size_t *)companion);
     case FIELD_INT64:
         return call_hold(call, PyLong_FromLongLong(*(const int64_t *)member));
     case FIELD_CONVENTION:

@@ -57,6 +57,32 @@ class Params:
         dropped_prompt: How many tokens came before the prompt that is passed with these
             parameters. `Sampler.history` sets it, so that a long request resumes exactly.
         dropped_output: Likewise for the output. Above 0, the prompt must be empty.
+        typical_p: Keep this share of the mass, starting from the tokens whose surprise is nearest
+            the entropy.
+        epsilon_cutoff: Keep a token that is at least this likely.
+        eta_cutoff: Likewise, but the bar is lower where the entropy is high.
+        top_h: Of the first 100 tokens, keep those that make up this share of their entropy.
+        top_n_sigma: Keep values within this many standard deviations of the first.
+        xtc_probability: How often XTC cuts.
+        xtc_threshold: Of the tokens that are at least this likely, XTC keeps only the last.
+        min_keep: The fewest tokens that a cut by probability leaves.
+        dynatemp_range: The entropy moves the temperature up or down by as much as this.
+        dynatemp_exponent: The power of the normalised entropy that does so.
+        mirostat_tau: Mirostat 2's target surprise, in bits.
+        mirostat_eta: Its learning rate.
+        mirostat_mu: Its running bound on the surprise, which `Sampler.history` sets. None is
+            twice the target, or in `update` the running value.
+        adaptive_target: Adaptive-p's target probability. A negative one is off.
+        adaptive_decay: The decay of its average of the drawn tokens' probabilities.
+        adaptive_average: That average, which `Sampler.history` sets. None is the target, or in
+            `update` the running value.
+        dry_multiplier: DRY's penalty for extending a repeat of `dry_allowed_length` tokens.
+        dry_base: Its factor for each further token of the repeat.
+        dry_allowed_length: Shorter repeats may be extended freely.
+        dry_window: DRY sees the last n tokens of prompt + output; -1 is all.
+        dry_breakers: Token sequences that no repeat reaches back over.
+        no_repeat_ngram_size: No run of this many tokens occurs twice in prompt + output.
+        bad_words: Token sequences that are never completed.
     """
 
     temperature: float = 1.0
@@ -75,6 +101,29 @@ class Params:
     convention: str = "vllm"
     dropped_prompt: int = 0
     dropped_output: int = 0
+    typical_p: float = 1.0
+    epsilon_cutoff: float = 0.0
+    eta_cutoff: float = 0.0
+    top_h: float = 0.0
+    top_n_sigma: float = 0.0
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
+    min_keep: int = 1
+    dynatemp_range: float = 0.0
+    dynatemp_exponent: float = 1.0
+    mirostat_tau: float = 0.0
+    mirostat_eta: float = 0.1
+    mirostat_mu: float | None = None
+    adaptive_target: float = -1.0
+    adaptive_decay: float = 0.9
+    adaptive_average: float | None = None
+    dry_multiplier: float = 0.0
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_window: int = -1
+    dry_breakers: Iterable[Iterable[int]] | None = ()
+    no_repeat_ngram_size: int = 0
+    bad_words: Iterable[Iterable[int]] | None = ()
 
     def __post_init__(self) -> None:
         if type(self.logit_bias) is not _FrozenDict:
@@ -85,6 +134,17 @@ class Params:
             tokens = getattr(self, name)
             if tokens is not None and type(tokens) is not tuple:
                 object.__setattr__(self, name, as_tuple(tokens, name, "a list of token ids"))
+        for name in ("dry_breakers", "bad_words"):
+            object.__setattr__(self, name, _frozen_sequences(getattr(self, name), name))
+
+
+def _frozen_sequences(sequences: object, name: str) -> tuple[tuple[int, ...], ...]:
+    if sequences is None:
+        return ()
+    return tuple(
+        as_tuple(sequence, f"an entry of {name}", "a list of token ids")
+        for sequence in as_tuple(sequences, name, "a list of lists of token ids")
+    )
 
 
 def _frozen_bias(bias: object) -> _FrozenDict:

@@ -15,7 +15,7 @@ static nextok_error check_host_slots(nextok_sampler *sampler, const nt_history_j
     for (int32_t row = 0; row < checked; row++) {
         const int64_t id = nt_integer(&job->slot_ids, nt_row_at(row, 0));
         if (id >= 0) {
-            sampler->named[id] = false;
+            sampler->entries[id].named = false;
         }
     }
     return error;

@@ -1,7 +1,7 @@
 /* Reading a slot back to the host. */
 #include <stdlib.h>
 
-#include "api/sampler.h"
+#include "api/ledger.h"
 
 /* One allocation: this, then the lists that it points to. */
 typedef struct snapshot {
@@ -49,6 +49,8 @@ static nextok_error read_snapshot(reader from, const nt_slot *slot, const nt_sta
     nextok_bias *bias = (nextok_bias *)(result + 1);
     int32_t *stops = (int32_t *)(bias + params->logit_bias_count);
     int32_t *allowed = stops + params->stop_token_count;
+    params->dry_breakers = nt_copy_ids(params->dry_breakers, params->dry_breakers_length, &allowed);
+    params->bad_words = nt_copy_ids(params->bad_words, params->bad_words_length, &allowed);
     int32_t *tokens = allowed + params->allowed_token_count;
     uint32_t *bitmap = (uint32_t *)(tokens + held_prompt + held_output);
     NT_TRY(read_bytes(from, bias, slot->bias, params->logit_bias_count * sizeof *bias));
@@ -60,8 +62,18 @@ static nextok_error read_snapshot(reader from, const nt_slot *slot, const nt_sta
     params->seed = state->seed;
     params->logit_bias = params->logit_bias_count ? bias : NULL;
     params->stop_tokens = params->stop_token_count ? stops : NULL;
-    params->allowed_token_count = list_bits(bitmap, words, allowed);
-    params->allowed_tokens = params->allowed_token_count ? allowed : NULL;
+    if (words > 0) {
+        params->allowed_token_count = list_bits(bitmap, words, allowed);
+        params->allowed_tokens = allowed;
+    } else { /* a shard's bitmap has its own tokens only, so the host kept the list */
+        params->allowed_tokens =
+            nt_copy_ids(params->allowed_tokens, params->allowed_token_count, &allowed);
+    }
+    if (state->rules.shaping.steering) {
+        *(state->rules.shaping.steering == NT_MIROSTAT ? &params->mirostat_mu
+                                                       : &params->adaptive_average) =
+            state->feedback;
+    }
     params->dropped_prompt = state->prompt_length - held_prompt;
     params->dropped_output = state->position - held_output;
     result->request.params = params;
@@ -79,7 +91,7 @@ nextok_error nextok_sampler_history(nextok_sampler *sampler, int64_t slot, nexto
     NT_TRY(nt_check_not_capturing(&sampler->runtime, stream, "history has to wait for the device"));
     const reader from = {&sampler->runtime, stream};
     const nt_slot source = nt_slot_at(&sampler->slots, slot);
-    const nextok_params *params = &sampler->params[slot];
+    const nextok_params *params = sampler->entries[slot].params;
     nt_state state;
     NT_TRY(read_bytes(from, &state, source.state, sizeof state));
     if (state.phase != NT_RUNNING) {
@@ -87,11 +99,13 @@ nextok_error nextok_sampler_history(nextok_sampler *sampler, int64_t slot, nexto
                          " was given a token id past the vocabulary, and must be started again",
                          slot);
     }
-    const int32_t words = state.rules.restricted ? NT_CEIL_DIV(sampler->vocab, NT_BLOCK) : 0;
-    const size_t size = sizeof(snapshot) + params->logit_bias_count * sizeof(nextok_bias) +
-                        (params->stop_token_count + params->allowed_token_count +
-                         (size_t)(state.position - state.oldest + words)) *
-                            sizeof(int32_t);
+    const int32_t words =
+        state.rules.restricted && !sampler->shard ? NT_CEIL_DIV(sampler->vocab, NT_BLOCK) : 0;
+    const size_t size =
+        sizeof(snapshot) + params->logit_bias_count * sizeof(nextok_bias) +
+        (params->stop_token_count + params->allowed_token_count + params->dry_breakers_length +
+         params->bad_words_length + (size_t)(state.position - state.oldest + words)) *
+            sizeof(int32_t);
     snapshot *result = malloc(size);
     if (!result) {
         return NT_FAIL(NEXTOK_ERROR_MEMORY, "could not allocate %zu bytes of host memory", size);

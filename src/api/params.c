@@ -16,6 +16,25 @@ static nextok_error check_real(const char *name, float value, bool valid, const 
     return NT_REFUSE("%s is %.*g, but must be %s", name, digits, (double)value, allowed);
 }
 
+static nextok_error check_share(const char *name, float value) {
+    return check_real(name, value, nt_valid_share(value), "in [0, 1]");
+}
+
+static nextok_error check_size(const char *name, float value) {
+    return check_real(name, value, nt_valid_temperature(value), "finite and at least 0");
+}
+
+static nextok_error check_count(const char *name, int64_t value) {
+    return value >= 0 ? NEXTOK_OK
+                      : NT_REFUSE("%s is %" PRId64 ", but must be at least 0", name, value);
+}
+
+static nextok_error check_window(const char *name, int64_t value) {
+    return value >= -1
+               ? NEXTOK_OK
+               : NT_REFUSE("%s is %" PRId64 ", but must be at least 0, or -1 for all", name, value);
+}
+
 nextok_error nt_check_convention(int64_t convention) {
     if (!nt_valid_convention(convention)) {
         return NT_REFUSE("convention is %" PRId64 ", but must be a nextok_convention", convention);
@@ -24,10 +43,9 @@ nextok_error nt_check_convention(int64_t convention) {
 }
 
 nextok_error nt_check_sampling(const nextok_params *params) {
-    NT_TRY(check_real("temperature", params->temperature, nt_valid_temperature(params->temperature),
-                      "finite and at least 0"));
-    NT_TRY(check_real("top_p", params->top_p, nt_valid_share(params->top_p), "in [0, 1]"));
-    NT_TRY(check_real("min_p", params->min_p, nt_valid_share(params->min_p), "in [0, 1]"));
+    NT_TRY(check_size("temperature", params->temperature));
+    NT_TRY(check_share("top_p", params->top_p));
+    NT_TRY(check_share("min_p", params->min_p));
     if (!nt_valid_top_k(params->top_k)) {
         return NT_REFUSE("top_k is %" PRId64 ", but must be positive, or 0 or -1 for off",
                          params->top_k);
@@ -43,11 +61,48 @@ static nextok_error check_penalties(const nextok_params *params) {
                       isfinite(params->frequency_penalty), "finite"));
     NT_TRY(check_real("presence_penalty", params->presence_penalty,
                       isfinite(params->presence_penalty), "finite"));
-    if (params->penalty_window < -1) {
-        return NT_REFUSE("penalty_window is %" PRId64 ", but must be at least 0, or -1 for all",
-                         params->penalty_window);
+    return check_window("penalty_window", params->penalty_window);
+}
+
+static nextok_error check_more_cuts(const nextok_params *params) {
+    NT_TRY(check_share("typical_p", params->typical_p));
+    NT_TRY(check_share("epsilon_cutoff", params->epsilon_cutoff));
+    NT_TRY(check_share("eta_cutoff", params->eta_cutoff));
+    NT_TRY(check_share("top_h", params->top_h));
+    NT_TRY(check_size("top_n_sigma", params->top_n_sigma));
+    NT_TRY(check_share("xtc_probability", params->xtc_probability));
+    NT_TRY(check_share("xtc_threshold", params->xtc_threshold));
+    NT_TRY(check_size("dynatemp_range", params->dynatemp_range));
+    NT_TRY(check_size("dynatemp_exponent", params->dynatemp_exponent));
+    return check_count("min_keep", params->min_keep);
+}
+
+static nextok_error check_steering(const nextok_params *params) {
+    const float target = params->adaptive_target;
+    const float decay = params->adaptive_decay;
+    NT_TRY(check_size("mirostat_tau", params->mirostat_tau));
+    NT_TRY(check_size("mirostat_eta", params->mirostat_eta));
+    NT_TRY(check_real("mirostat_mu", params->mirostat_mu, !isinf(params->mirostat_mu), "finite"));
+    NT_TRY(check_real("adaptive_target", target, isfinite(target) && target <= 1.0F,
+                      "in [0, 1], or negative for off"));
+    NT_TRY(check_real("adaptive_decay", decay, decay >= 0.0F && decay <= 0.99F, "in [0, 0.99]"));
+    if (params->mirostat_tau > 0.0F && target >= 0.0F) {
+        return NT_REFUSE("mirostat_tau is %g and adaptive_target is %g, but only one may be on",
+                         (double)params->mirostat_tau, (double)target);
     }
-    return NEXTOK_OK;
+    return isnan(params->adaptive_average)
+               ? NEXTOK_OK
+               : check_share("adaptive_average", params->adaptive_average);
+}
+
+static nextok_error check_repeats(const nextok_params *params) {
+    NT_TRY(check_size("dry_multiplier", params->dry_multiplier));
+    NT_TRY(check_real("dry_base", params->dry_base,
+                      isfinite(params->dry_base) && params->dry_base >= 1.0F,
+                      "finite and at least 1"));
+    NT_TRY(check_count("dry_allowed_length", params->dry_allowed_length));
+    NT_TRY(check_window("dry_window", params->dry_window));
+    return check_count("no_repeat_ngram_size", params->no_repeat_ngram_size);
 }
 
 static nextok_error check_list(const char *name, const void *list, size_t count, size_t most,
@@ -61,6 +116,23 @@ static nextok_error check_list(const char *name, const void *list, size_t count,
 static nextok_error check_token(const char *name, int32_t token, int32_t vocab) {
     if (token < 0 || token >= vocab) {
         return NT_REFUSE("%s holds token %d, but ids must be in [0, %d]", name, token, vocab - 1);
+    }
+    return NEXTOK_OK;
+}
+
+static nextok_error check_sequences(const char *name, const int32_t *list, size_t length,
+                                    size_t most, const char *limit, int32_t vocab) {
+    NT_TRY(check_list(name, list, length, most, limit));
+    for (size_t i = 0; i < length; i++) {
+        if (list[i] != -1) {
+            NT_TRY(check_token(name, list[i], vocab));
+        } else if (i == 0 || list[i - 1] == -1) {
+            return NT_REFUSE("%s holds an empty sequence, but each must have a token", name);
+        }
+    }
+    if (length > 0 && list[length - 1] != -1) {
+        return NT_REFUSE("%s ends in %d, but every sequence must be followed by -1", name,
+                         list[length - 1]);
     }
     return NEXTOK_OK;
 }
@@ -96,9 +168,17 @@ static nextok_error check_lists(const nextok_sampler *sampler, const nextok_para
 nextok_error nt_check_params(const nextok_sampler *sampler, const nextok_params *params) {
     NT_TRY(nt_check_sampling(params));
     NT_TRY(check_penalties(params));
-    if (params->min_tokens < 0) {
-        return NT_REFUSE("min_tokens is %" PRId64 ", but must be at least 0", params->min_tokens);
-    }
+    NT_TRY(check_more_cuts(params));
+    NT_TRY(check_steering(params));
+    NT_TRY(check_repeats(params));
+    NT_TRY(check_count("min_tokens", params->min_tokens));
+    const size_t room = (size_t)sampler->max_sequence_tokens;
+    NT_TRY(check_sequences("dry_breakers", params->dry_breakers, params->dry_breakers_length, room,
+                           "the sampler's max_sequence_tokens", sampler->vocab));
+    NT_TRY(check_sequences("bad_words", params->bad_words, params->bad_words_length,
+                           room - params->dry_breakers_length,
+                           "what dry_breakers leaves of the sampler's max_sequence_tokens",
+                           sampler->vocab));
     NT_TRY(nt_check_range("dropped_prompt", params->dropped_prompt, 0, MAX_DROPPED));
     NT_TRY(nt_check_range("dropped_output", params->dropped_output, 0, MAX_DROPPED));
     return check_lists(sampler, params);
@@ -116,15 +196,4 @@ nextok_error nt_check_distinct_biases(const nextok_params *params, uint32_t *see
         seen[params->logit_bias[i].token / NT_BLOCK] = 0;
     }
     return NEXTOK_OK;
-}
-
-nt_rules nt_plan_rules(const nextok_params *params, int32_t vocab) {
-    return (nt_rules){
-        .sampling = nt_plan_sampling(params, vocab),
-        .editing = nt_plan_editing(params),
-        .min_tokens = params->min_tokens,
-        .bias_count = (int32_t)params->logit_bias_count,
-        .stop_count = (int32_t)params->stop_token_count,
-        .restricted = params->allowed_tokens != NULL,
-    };
 }

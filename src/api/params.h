@@ -1,4 +1,4 @@
-/* Checks a request's parameters, and turns them into a slot's rules. */
+/* Checks a request's parameters. */
 #ifndef NT_API_PARAMS_H
 #define NT_API_PARAMS_H
 
@@ -14,7 +14,5 @@ nextok_error nt_check_params(const nextok_sampler *sampler, const nextok_params 
 
 /* `seen` is a zeroed bitmap of the vocabulary, and is left so unless this fails. */
 nextok_error nt_check_distinct_biases(const nextok_params *params, uint32_t *seen);
-
-nt_rules nt_plan_rules(const nextok_params *params, int32_t vocab);
 
 #endif

@@ -1,6 +1,8 @@
 /* start, update, fork and stop: each is checked in full, packed into commands, and only then run.
  */
+#include "api/ledger.h"
 #include "api/params.h"
+#include "api/rules.h"
 #include "runtime/fp_modes.h"
 
 #define HOST_CALL "slots are started, updated, forked and stopped between replays, not in them"
@@ -68,7 +70,9 @@ static nextok_error check_parts(const nextok_sampler *sampler, const parts *give
     NT_TRY(check_ids(sampler, "output", &request->output));
     *size += padded(given->params.logit_bias_count * sizeof(nextok_bias)) +
              padded(given->params.stop_token_count * sizeof(int32_t)) +
-             (given->params.allowed_tokens ? padded(bitmap_size(sampler)) : 0) +
+             (given->params.allowed_tokens ? NT_BITMAP_BYTES(&sampler->slots) : 0) +
+             padded((given->params.dry_breakers_length + given->params.bad_words_length) *
+                    sizeof(int32_t)) +
              padded((size_t)room_for_ids(sampler, &request->prompt) * sizeof(int32_t)) +
              padded((size_t)room_for_ids(sampler, &request->output) * sizeof(int32_t));
     return NEXTOK_OK;
@@ -93,11 +97,30 @@ static const uint32_t *pack_allowed(const nextok_sampler *sampler, packer *pack,
                                     const nextok_params *params) {
     const void *on_device = NULL;
     if (params->allowed_tokens) {
-        uint32_t *bitmap =
-            memset(reserve(pack, bitmap_size(sampler), &on_device), 0, bitmap_size(sampler));
+        const nt_columns own = sampler->slots.own;
+        const size_t bytes = NT_BITMAP_BYTES(&sampler->slots);
+        uint32_t *bitmap = memset(reserve(pack, bytes, &on_device), 0, bytes);
         for (size_t i = 0; i < params->allowed_token_count; i++) {
-            bitmap[params->allowed_tokens[i] / NT_BLOCK] |= nt_token_bit(params->allowed_tokens[i]);
+            const int32_t token = params->allowed_tokens[i];
+            if (nt_owns(own, token)) {
+                bitmap[nt_block_of(token - own.origin + NT_ROW_ALIGNMENT)] |= nt_token_bit(token);
+            }
         }
+    }
+    return on_device;
+}
+
+static const int32_t *pack_sequences(packer *pack, const nextok_params *params,
+                                     const nt_marking *marking) {
+    const size_t breakers = (size_t)marking->breakers_length * sizeof(int32_t);
+    const size_t words = (size_t)marking->bad_words_length * sizeof(int32_t);
+    const void *on_device = NULL;
+    char *packed = reserve(pack, breakers + words, &on_device);
+    if (breakers > 0) {
+        memcpy(packed, params->dry_breakers, breakers);
+    }
+    if (words > 0) {
+        memcpy(packed + breakers, params->bad_words, words);
     }
     return on_device;
 }
@@ -159,7 +182,9 @@ static nextok_error pack_command(const nextok_sampler *sampler, packer *pack, co
         .has_rules = starts || request->params,
         .has_seed = starts || params->has_seed,
         .rules = nt_plan_rules(params, sampler->vocab),
+        .has_feedback = nt_steering_of(params) && !isnan(nt_given_feedback(params)),
         .seed = params->seed,
+        .feedback = nt_first_feedback(params),
         .dropped_prompt = params->dropped_prompt,
         .dropped_output = params->dropped_output,
     };
@@ -173,6 +198,7 @@ static nextok_error pack_command(const nextok_sampler *sampler, packer *pack, co
     command->stops =
         pack_list(pack, params->stop_tokens, params->stop_token_count * sizeof(int32_t));
     command->allowed = pack_allowed(sampler, pack, params);
+    command->sequences = pack_sequences(pack, params, &command->rules.marking);
     NT_TRY(pack_ids(sampler, pack, "prompt", &request->prompt, &command->prompt));
     NT_TRY(pack_ids(sampler, pack, "output", &request->output, &command->output));
     if (params->dropped_output > 0 && command->prompt.length > 0) {
@@ -196,35 +222,33 @@ static nextok_error in_request(nextok_error error, size_t index, size_t count) {
     return error;
 }
 
+/* Counts in *named the requests whose slots it has named, and may have prepared. */
 static nextok_error pack_commands(nextok_sampler *sampler, const nextok_request *requests,
-                                  size_t count, bool starts, packer *pack) {
+                                  size_t count, bool starts, packer *pack, size_t *named) {
     nt_command *commands = (nt_command *)pack->staging.host;
-    nextok_error error = NEXTOK_OK;
-    size_t packed = 0;
-    for (; packed < count; packed++) {
+    for (size_t i = 0; i < count; i++) {
         parts given;
-        (void)import_parts(request_at(requests, packed), &given);
-        error = pack_command(sampler, pack, &given, starts, &commands[packed]);
-        error = error ? error : nt_name_slot(sampler, "slot", given.request.slot);
-        if (in_request(error, packed, count)) {
-            break;
+        nt_command *command = &commands[i];
+        (void)import_parts(request_at(requests, i), &given);
+        NT_TRY(in_request(pack_command(sampler, pack, &given, starts, command), i, count));
+        NT_TRY(in_request(nt_name_slot(sampler, "slot", command->slot), i, count));
+        *named = i + 1;
+        if (command->has_rules) {
+            NT_TRY(
+                nt_prepare_entry(sampler, command->slot, &given.params, command->rules.uses_annex));
         }
+        command->annex = nt_annex_of(sampler, command->slot);
     }
-    for (size_t i = 0; i < packed; i++) {
-        sampler->named[commands[i].slot] = false;
-    }
-    return error;
+    return NEXTOK_OK;
 }
 
-static void remember_params(nextok_sampler *sampler, const nextok_request *requests, size_t count,
-                            bool starts) {
+static void settle_entries(nextok_sampler *sampler, const nextok_request *requests, size_t count,
+                           bool done) {
     for (size_t i = 0; i < count; i++) {
         parts given;
         (void)import_parts(request_at(requests, i), &given);
-        if (starts || given.request.params) {
-            given.params.size = sizeof given.params;
-            sampler->params[given.request.slot] = given.params;
-        }
+        sampler->entries[given.request.slot].named = false;
+        nt_settle_entry(sampler, given.request.slot, done);
     }
 }
 
@@ -247,15 +271,16 @@ NT_OUTLINE nextok_error run_requests(nextok_sampler *sampler, const nextok_reque
     NT_TRY(runtime->platform->stage(runtime->device, size + seen_size, &pack.staging));
     pack.seen = memset(pack.staging.host + size, 0, seen_size);
     pack.staging.size = size;
-    const nextok_error error = pack_commands(sampler, requests, count, starts, &pack);
+    size_t named = 0;
+    nextok_error error = pack_commands(sampler, requests, count, starts, &pack, &named);
     if (error) {
         runtime->platform->discard(&pack.staging);
-        return error;
+    } else {
+        error = runtime->platform->run_commands(runtime, &sampler->slots, sampler->vocab,
+                                                (int32_t)count, &pack.staging, stream);
     }
-    NT_TRY(runtime->platform->run_commands(runtime, &sampler->slots, sampler->vocab, (int32_t)count,
-                                           &pack.staging, stream));
-    remember_params(sampler, requests, count, starts);
-    return NEXTOK_OK;
+    settle_entries(sampler, requests, named, !error);
+    return error;
 }
 
 static nextok_error run_requests_safely(nextok_sampler *sampler, const nextok_request *requests,
@@ -307,9 +332,12 @@ nextok_error nextok_sampler_fork(nextok_sampler *sampler, int64_t source, int64_
     } else {
         NT_TRY(nt_fresh_seed(&command.seed));
     }
-    NT_TRY(run_command(sampler, &command, stream));
-    sampler->params[destination] = sampler->params[source];
-    return NEXTOK_OK;
+    const nt_ledger_entry *original = &sampler->entries[source];
+    NT_TRY(nt_prepare_entry(sampler, destination, original->params, original->uses_annex));
+    command.annex = nt_annex_of(sampler, destination);
+    const nextok_error error = run_command(sampler, &command, stream);
+    nt_settle_entry(sampler, destination, !error);
+    return error;
 }
 
 nextok_error nextok_sampler_stop(nextok_sampler *sampler, int64_t slot, void *stream) {
@@ -317,6 +345,6 @@ nextok_error nextok_sampler_stop(nextok_sampler *sampler, int64_t slot, void *st
     NT_TRY(nt_check_slot(sampler, "slot", slot, false));
     const nt_command command = {.slot = (int32_t)slot, .source = -1, .phase = NT_STOPPED};
     NT_TRY(run_command(sampler, &command, stream));
-    sampler->params[slot].size = 0;
+    nt_stop_entry(sampler, slot);
     return NEXTOK_OK;
 }

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "api/backends.h"
+#include "api/ledger.h"
 
 #define MAX_SLOTS ((int64_t)1 << 24)
 
@@ -20,18 +21,20 @@ static uint32_t place(uint32_t *end, size_t bytes) {
     return start;
 }
 
-static nt_slots plan_slots(const nextok_config *config) {
-    const size_t bitmap = (size_t)NT_CEIL_DIV(config->vocab_size, NT_BLOCK) * sizeof(uint32_t);
-    const int64_t most_notes = NT_MIN(config->max_history, 2 * config->vocab_size) +
+static nt_slots plan_slots(const nextok_config *config, nt_columns own) {
+    const size_t bitmap =
+        NT_LEAD_BYTES + (size_t)NT_CEIL_DIV(NT_MAX(own.stop - own.origin, 0), NT_BLOCK) * 4;
+    const int64_t most_notes = NT_MIN(config->max_history, 2 * (int64_t)(own.stop - own.start)) +
                                config->max_logit_bias + config->max_stop_tokens;
-    nt_slots slots = {.count = (int32_t)config->slots, .max_history = (int32_t)config->max_history};
+    nt_slots slots = {
+        .count = (int32_t)config->slots, .max_history = (int32_t)config->max_history, .own = own};
     slots.ring_mask = (1U << nt_bit_width((uint64_t)config->max_history - 1)) - 1;
-    slots.note_capacity = (uint32_t)(most_notes + most_notes / 2 + 1);
+    slots.note_capacity = (uint32_t)NT_CAPACITY_FOR(most_notes);
     place(&slots.body_size, (size_t)config->max_logit_bias * sizeof(nextok_bias));
     slots.stops_at = place(&slots.body_size, (size_t)config->max_stop_tokens * sizeof(int32_t));
-    slots.allowed_at = place(&slots.body_size, bitmap);
+    slots.allowed_at = place(&slots.body_size, bitmap) + NT_LEAD_BYTES;
     slots.ring_at = place(&slots.body_size, ((size_t)slots.ring_mask + 1) * sizeof(int32_t));
-    slots.touched_at = place(&slots.body_size, bitmap);
+    slots.touched_at = place(&slots.body_size, bitmap) + NT_LEAD_BYTES;
     slots.notes_at = place(&slots.body_size, slots.note_capacity * sizeof(nt_note));
     return slots;
 }
@@ -42,6 +45,8 @@ static nextok_error check_config(const nextok_config *config) {
     NT_TRY(nt_check_range("max_history", config->max_history, 1, NEXTOK_MAX_HISTORY));
     NT_TRY(nt_check_range("max_logit_bias", config->max_logit_bias, 0, NEXTOK_MAX_VOCAB));
     NT_TRY(nt_check_range("max_stop_tokens", config->max_stop_tokens, 0, NEXTOK_MAX_VOCAB));
+    NT_TRY(
+        nt_check_range("max_sequence_tokens", config->max_sequence_tokens, 0, NEXTOK_MAX_HISTORY));
     return nt_check_range("fallback_token", config->fallback_token, 0, config->vocab_size - 1);
 }
 
@@ -51,7 +56,9 @@ static nextok_error plan_sampler(const nextok_config *given, nextok_sampler *sam
     nextok_config config = nextok_default_config();
     NT_TRY(nt_import("config", given, &config, sizeof config));
     NT_TRY(check_config(&config));
-    *sampler = (nextok_sampler){.slots = plan_slots(&config),
+    const nt_columns own = {0, (int32_t)config.vocab_size, 0};
+    *sampler = (nextok_sampler){.slots = plan_slots(&config, own),
+                                .max_sequence_tokens = (int32_t)config.max_sequence_tokens,
                                 .vocab = (int32_t)config.vocab_size,
                                 .fallback_token = (int32_t)config.fallback_token,
                                 .max_logit_bias = (int32_t)config.max_logit_bias,
@@ -84,8 +91,7 @@ nextok_error nextok_sampler_create(const nextok_config *config, nextok_sampler *
     NT_TRY(plan_sampler(config, &planned, &memory));
     const nt_platform *platform = planned.runtime.platform;
     NT_TRY(platform->allocate(planned.runtime.device, memory.size, memory.workspace_at, &base));
-    const size_t size =
-        sizeof planned + (size_t)planned.slots.count * (sizeof(nextok_params) + sizeof(bool));
+    const size_t size = sizeof planned + (size_t)planned.slots.count * sizeof(nt_ledger_entry);
     nextok_sampler *made = calloc(1, size);
     if (!made) {
         platform->release(planned.runtime.device, base);
@@ -95,14 +101,13 @@ nextok_error nextok_sampler_create(const nextok_config *config, nextok_sampler *
     made->slots.states = base;
     made->runtime.workspace = (char *)base + memory.workspace_at;
     made->slots.bodies = (char *)base + memory.bodies_at;
-    made->params = (nextok_params *)(made + 1);
-    made->named = (bool *)(made->params + planned.slots.count);
     *sampler = made;
     return NEXTOK_OK;
 }
 
 void nextok_sampler_destroy(nextok_sampler *sampler) {
     if (sampler) {
+        nt_free_ledger(sampler);
         sampler->runtime.platform->release(sampler->runtime.device, sampler->slots.states);
         free(sampler);
     }
@@ -115,17 +120,17 @@ const char *nextok_sampler_backend(const nextok_sampler *sampler) {
 nextok_error nt_check_slot(const nextok_sampler *sampler, const char *name, int64_t slot,
                            bool running) {
     NT_TRY(nt_check_range(name, slot, 0, sampler->slots.count - 1));
-    if (running && sampler->params[slot].size == 0) {
+    if (running && !sampler->entries[slot].params) {
         return NT_REFUSE("%s is %" PRId64 ", but that slot is not started", name, slot);
     }
     return NEXTOK_OK;
 }
 
 nextok_error nt_name_slot(nextok_sampler *sampler, const char *name, int64_t slot) {
-    if (sampler->named[slot]) {
+    if (sampler->entries[slot].named) {
         return NT_REFUSE("%s %" PRId64 " is named twice, but one call may change a slot once", name,
                          slot);
     }
-    sampler->named[slot] = true;
+    sampler->entries[slot].named = true;
     return NEXTOK_OK;
 }

@@ -4,6 +4,16 @@
 
 #include "api/bind.h"
 
+/* See api/ledger.h. */
+typedef struct nt_ledger_entry {
+    nextok_params *params; /* NULL if stopped. A list that the device holds whole is NULL here */
+    nextok_params *prepared;
+    char *annex; /* on the device */
+    bool uses_annex;
+    bool prepared_uses_annex;
+    bool named; /* false between calls; finds a slot that one call names twice */
+} nt_ledger_entry;
+
 struct nextok_sampler {
     nt_runtime runtime;
     nt_slots slots; /* on the device */
@@ -11,9 +21,9 @@ struct nextok_sampler {
     int32_t fallback_token;
     int32_t max_logit_bias;
     int32_t max_stop_tokens;
-    /* In host memory, an entry a slot. Only host calls set parameters, so this copy is exact. */
-    nextok_params *params; /* as given, but for the lists' pointers; its size is 0 if stopped */
-    bool *named;           /* all false between calls; finds a slot that one call names twice */
+    int32_t max_sequence_tokens;
+    struct nt_shard *shard; /* NULL unless it is one */
+    nt_ledger_entry entries[];
 };
 
 /* Refuses a slot that is out of range or, with `running`, not started. */

@@ -92,7 +92,7 @@ NT_INLINE bool nt_read_settings(const nt_settings *settings, nt_at at, nextok_pa
 NT_OUTLINE uint32_t nt_admit_settings(const nt_job *job, nt_at at, nt_row *row) {
     const nt_settings *settings = &job->settings;
     const uint64_t number = (uint64_t)at.outer * (uint64_t)job->form.inner + (uint64_t)at.inner;
-    memset(&row->state, 0, sizeof row->state);
+    memset(&row->state, 0, offsetof(nt_state, rules.shaping)); /* the rest is then never read */
     row->state.seed = (uint64_t)nt_integer(&settings->seed, at) +
                       (settings->number_rows ? number * NT_ROW_SEED_STEP : 0);
     row->state.rules.sampling = settings->sampling;
@@ -115,9 +115,8 @@ NT_INLINE void nt_fetch_state(const nt_job *job, int64_t id, nt_row *row) {
     if (nt_team_leader()) {
         row->pending_count = 0;
     }
-    NT_TEAM_FOR(i, id >= 0 && id < job->slots.count ? (int32_t)(sizeof(nt_state) / sizeof(nt_bulk))
-                                                    : 0) {
-        ((nt_bulk *)&row->state)[i] = ((const nt_bulk *)&job->slots.states[id])[i];
+    if (id >= 0 && id < job->slots.count) {
+        nt_copy(&row->state, &job->slots.states[id], sizeof(nt_state));
     }
     nt_team_sync();
 }
@@ -182,6 +181,7 @@ NT_INLINE void nt_admit(const nt_job *job, nt_form form, const nt_place *place, 
     row->mask_words = job->mask.width;
     row->dtype = job->logits.dtype;
     row->vocab = job->vocab;
+    row->origin = 0;
     row->linear = job->linear;
     row->appends = job->may_append;
     if (NT_RARELY(form.has_extras) && !nt_admit_extras(job, *place, row)) {
@@ -189,6 +189,7 @@ NT_INLINE void nt_admit(const nt_job *job, nt_form form, const nt_place *place, 
         return;
     }
     row->status = nt_first_needed(&row->state) < row->state.oldest ? NEXTOK_STATUS_TRUNCATED : 0;
+    row->status |= row->state.marks_status;
     row->runs = true;
 }
 

@@ -72,4 +72,15 @@ NT_INLINE nt_window nt_window_at_least(nt_window window, double floor) {
     return nt_window_down_to(window, nt_order_key(order, NT_LAST_TOKEN));
 }
 
+/* Likewise, those whose values are at most `ceiling`. */
+NT_INLINE nt_window nt_window_at_most(nt_window window, double ceiling) {
+    if (ceiling < (double)FLT_MAX) {
+        const float nearest = (float)ceiling;
+        const float below = nearest == 0.0F ? -0x1p-149F : nt_order_value(nt_order(nearest) - 1);
+        const nt_key high = nt_make_key((double)nearest > ceiling ? below : nearest, 0);
+        window.high = NT_MIN(window.high, high);
+    }
+    return window;
+}
+
 #endif

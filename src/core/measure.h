@@ -16,7 +16,9 @@ typedef enum nt_measure_kind {
     NT_COUNT,       /* 1 */
     NT_MASS,        /* 2^40 exp((value - top) / temperature) */
     NT_LINEAR_MASS, /* 2^40 value / top, where values are probabilities */
-    NT_MOMENT       /* the mass times the bits by which the token trails the first */
+    NT_MOMENT,      /* the mass times the bits by which the token trails the first */
+    NT_GAP,         /* 2^40 x, where x = factor |value - top| / 2 is at most 1 */
+    NT_SQUARED_GAP  /* 2^40 x^2 */
 } nt_measure_kind;
 
 typedef struct nt_measure {
@@ -36,6 +38,15 @@ NT_INLINE nt_measure nt_mass_measure(bool linear, float top, float temperature) 
     return measure;
 }
 
+NT_INLINE nt_measure nt_moment_measure(nt_measure mass) {
+    mass.kind = NT_MOMENT;
+    return mass;
+}
+
+NT_INLINE bool nt_is_gap(nt_measure measure) {
+    return measure.kind >= NT_GAP;
+}
+
 /* log2 of the probability relative to the first token's. Halving first avoids overflow. */
 NT_INLINE float nt_log2_ratio(nt_measure measure, float value) {
     const float ratio = fmaf(value, 0.5F, -0.5F * measure.top) * measure.factor;
@@ -51,6 +62,10 @@ NT_INLINE float nt_real_measure(nt_measure measure, float value) {
         return NT_MAX(value, 0.0F) / measure.top * NT_UNIT_MASS;
     }
     const float ratio = nt_log2_ratio(measure, value);
+    if (nt_is_gap(measure)) {
+        const float gap = value > -INFINITY ? fabsf(ratio) : 0.0F;
+        return gap * (measure.kind == NT_GAP ? NT_UNIT_MASS : gap * NT_UNIT_MASS);
+    }
     const float mass = nt_exp2_shifted(ratio, NT_MASS_BITS);
     return measure.kind == NT_MOMENT ? mass * fabsf(ratio) : mass;
 }
@@ -61,7 +76,7 @@ NT_INLINE uint64_t nt_measure_of(nt_measure measure, float value) {
 
 /* The part of the window outside which every token's measure is 0. */
 NT_INLINE nt_window nt_weighty_window(nt_window window, nt_measure measure) {
-    if (measure.kind == NT_COUNT) {
+    if (measure.kind == NT_COUNT || nt_is_gap(measure)) {
         return window;
     }
     const double top = (double)measure.top;

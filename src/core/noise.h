@@ -28,6 +28,7 @@ typedef struct nt_noise {
     uint64_t seed;
     uint64_t position;
     nt_purpose purpose;
+    int32_t origin; /* is added to token ids; a multiple of four blocks */
 } nt_noise;
 
 typedef struct nt_words {
@@ -59,6 +60,8 @@ NT_INLINE nt_words nt_philox(nt_words counter, uint64_t key) {
 }
 
 NT_INLINE nt_words nt_noise_counter(nt_noise noise, nt_noise_part part, int32_t index) {
+    const int32_t log2_tokens = part == NT_PART_QUAD ? 7 : part == NT_PART_BLOCK ? 5 : 2;
+    index += part == NT_PART_COIN ? 0 : noise.origin >> log2_tokens;
     const nt_words counter = {(uint32_t)index, (uint32_t)noise.purpose * 4 + (uint32_t)part,
                               (uint32_t)noise.position, (uint32_t)(noise.position >> 32)};
     return counter;

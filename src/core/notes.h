@@ -18,20 +18,45 @@ typedef struct __attribute__((aligned(8))) nt_note {
     uint32_t amount; /* a count, or a bias's bits */
 } nt_note;
 
+/* The noise comes in runs of this many tokens, so a row that a back end reads starts on one. */
+#define NT_ROW_ALIGNMENT (4 * NT_BLOCK)
+
+/* The tokens whose logits a sampler sees: all, unless it is a shard. Its rows, bitmaps and notes
+ * number them from `origin`, the first multiple of NT_ROW_ALIGNMENT from `start` on. So the few
+ * before that have negative *local* ids, which only shard/ asks about. */
+typedef struct nt_columns {
+    int32_t start, stop;
+    int32_t origin;
+} nt_columns;
+
+NT_INLINE bool nt_owns(nt_columns own, int32_t token) {
+    return token >= own.start && token < own.stop;
+}
+
+/* Rounds down, for a negative local id too. */
+NT_INLINE int32_t nt_block_of(int32_t token) {
+    return token >> 5;
+}
+
 /* Open addressing with linear probing, never over two thirds full. A token's notes share a home, so
- * one probe finds them all. */
+ * one probe finds them all. Notes are added and removed by global id, and read by local id. */
 typedef struct nt_notes {
     uint32_t *touched;
     nt_note *table;
     uint32_t capacity;
+    nt_columns own;
 } nt_notes;
 
+/* An even number, so that a table is whole nt_bulks. */
+#define NT_CAPACITY_FOR(notes) (((notes) + (notes) / 2 + 2) / 2 * 2)
+
 NT_INLINE uint32_t nt_note_label(int32_t token, nt_note_kind kind) {
-    return ((uint32_t)token + 1) << 2 | (uint32_t)kind;
+    return (uint32_t)(token + NT_ROW_ALIGNMENT) << 2 | (uint32_t)kind;
 }
 
+/* Negative in a free entry. */
 NT_INLINE int32_t nt_note_token(nt_note note) {
-    return (int32_t)(note.label >> 2) - 1;
+    return (int32_t)(note.label >> 2) - NT_ROW_ALIGNMENT;
 }
 
 NT_INLINE uint32_t nt_note_home(nt_notes notes, int32_t token) {
@@ -48,7 +73,7 @@ NT_INLINE uint32_t nt_token_bit(int32_t token) {
 }
 
 NT_INLINE nt_tally nt_notes_tally(nt_notes notes, int32_t token) {
-    nt_tally tally = {0, 0, 0.0F, false};
+    nt_tally tally = {0, 0, 0.0F, 0.0F, false};
     for (uint32_t index = nt_note_home(notes, token);; index = nt_note_after(notes, index)) {
         const nt_note note = notes.table[index];
         if (note.label == 0) {
@@ -62,18 +87,28 @@ NT_INLINE nt_tally nt_notes_tally(nt_notes notes, int32_t token) {
     }
 }
 
-/* The threads of a team may add at once. */
-NT_INLINE void nt_notes_add(nt_notes notes, int32_t token, nt_note_kind kind, uint32_t amount) {
+/* Finds or makes a note, and gives its amount; NULL if the token is another shard's. The threads of
+ * a team may do so at once. */
+NT_INLINE uint32_t *nt_notes_place(nt_notes notes, int32_t id, nt_note_kind kind) {
+    if (!nt_owns(notes.own, id)) {
+        return NULL;
+    }
+    const int32_t token = id - notes.own.origin;
     const uint32_t label = nt_note_label(token, kind);
-    uint32_t index = nt_note_home(notes, token);
-    nt_shared_or(&notes.touched[token / NT_BLOCK], nt_token_bit(token));
-    for (;; index = nt_note_after(notes, index)) {
+    nt_shared_or(&notes.touched[nt_block_of(token)], nt_token_bit(token));
+    for (uint32_t index = nt_note_home(notes, token);; index = nt_note_after(notes, index)) {
         const uint32_t found = nt_shared_claim(&notes.table[index].label, label);
         if (found == 0 || found == label) {
-            break;
+            return &notes.table[index].amount;
         }
     }
-    nt_shared_add(&notes.table[index].amount, amount);
+}
+
+NT_INLINE void nt_notes_add(nt_notes notes, int32_t id, nt_note_kind kind, uint32_t amount) {
+    uint32_t *total = nt_notes_place(notes, id, kind);
+    if (total) {
+        nt_shared_add(total, amount);
+    }
 }
 
 /* Frees an entry, and moves back the later ones whose probes passed over it. */
@@ -92,7 +127,11 @@ NT_INLINE void nt_notes_erase(nt_notes notes, uint32_t hole) {
 }
 
 /* Takes one off a count that is there. For one thread at a time. */
-NT_OUTLINE void nt_notes_remove(nt_notes notes, int32_t token, nt_note_kind kind) {
+NT_OUTLINE void nt_notes_remove(nt_notes notes, int32_t id, nt_note_kind kind) {
+    if (!nt_owns(notes.own, id)) {
+        return;
+    }
+    const int32_t token = id - notes.own.origin;
     uint32_t target = 0;
     int32_t notes_of_token = 0;
     for (uint32_t index = nt_note_home(notes, token); notes.table[index].label != 0;
@@ -105,7 +144,7 @@ NT_OUTLINE void nt_notes_remove(nt_notes notes, int32_t token, nt_note_kind kind
     }
     nt_notes_erase(notes, target);
     if (notes_of_token == 1) {
-        notes.touched[token / NT_BLOCK] &= ~nt_token_bit(token);
+        notes.touched[nt_block_of(token)] &= ~nt_token_bit(token);
     }
 }
 

@@ -14,8 +14,24 @@ typedef uint32_t nt_plan;
 #define NT_PLAN_STEP(plan) ((plan)&15U)
 #define NT_PLAN_REST(plan) ((plan) >> 4)
 
-typedef enum nt_edit { NT_BIAS = 1, NT_REPETITION, NT_FREQUENCY, NT_PRESENCE } nt_edit;
-typedef enum nt_cut { NT_TOP_K = 1, NT_TOP_P, NT_MIN_P } nt_cut;
+/* NT_MARK adds what core/annex.h has worked out from the end of the history. */
+typedef enum nt_edit { NT_BIAS = 1, NT_REPETITION, NT_FREQUENCY, NT_PRESENCE, NT_MARK } nt_edit;
+
+typedef enum nt_cut {
+    NT_TOP_K = 1,
+    NT_TOP_P,
+    NT_MIN_P,
+    /* The rest make a request shaped: see core/shaping.h. */
+    NT_TYPICAL,
+    NT_EPSILON,
+    NT_ETA,
+    NT_TOP_H,
+    NT_TOP_N_SIGMA,
+    NT_XTC,
+    NT_DYNATEMP,
+    NT_MIROSTAT,
+    NT_ADAPTIVE_P
+} nt_cut;
 
 typedef struct nt_convention {
     nt_plan edits;
@@ -82,6 +98,8 @@ typedef struct nt_sampling {
     int32_t top_k;
     nt_plan cuts; /* those that are on */
     bool greedy;
+    bool temperature_last;
+    bool shaped;
 } nt_sampling;
 
 /* How a row is edited. */
@@ -98,15 +116,28 @@ typedef struct nt_editing {
     bool counts_prompt; /* some penalty that is on sees the prompt */
 } nt_editing;
 
+/* DRY, no_repeat_ngram_size and bad_words. */
+typedef struct nt_marking {
+    float dry_multiplier;
+    float dry_base;
+    int32_t dry_allowed_length;
+    int32_t dry_window; /* 0 if DRY is off */
+    int32_t ngram_size;
+    int32_t breakers_length;
+    int32_t bad_words_length;
+    int32_t reach; /* how many tokens of history they can see */
+    bool on;
+} nt_marking;
+
 NT_INLINE bool nt_plan_has(nt_plan plan, uint32_t step) {
     const nt_plan ones = 0x11111111U;
     const nt_plan differences = plan ^ (step * ones);
     return ((differences - ones) & ~differences & (8 * ones)) != 0; /* some four bits are all 0 */
 }
 
-/* The steps of `plan` whose bit is set in `on`. */
-NT_INLINE nt_plan nt_plan_only(nt_plan plan, uint32_t on) {
-    nt_plan result = 0;
+/* The steps of `plan`, which may have 16, whose bit is set in `on`. */
+NT_INLINE uint64_t nt_plan_only(uint64_t plan, uint32_t on) {
+    uint64_t result = 0;
     for (int32_t shift = 0; plan; plan = NT_PLAN_REST(plan)) {
         if (on >> NT_PLAN_STEP(plan) & 1U) {
             result |= NT_PLAN_STEP(plan) << shift;
@@ -116,52 +147,32 @@ NT_INLINE nt_plan nt_plan_only(nt_plan plan, uint32_t on) {
     return result;
 }
 
-/* The parameters are valid. */
+NT_INLINE void nt_set_temperature(nt_sampling *sampling, float temperature) {
+    sampling->temperature = temperature;
+    sampling->inverse_temperature = 1.0 / (double)temperature;
+}
+
+/* A bit for each of the common cuts that is on. */
+NT_INLINE uint32_t nt_common_cuts(const nt_sampling *sampling) {
+    return (uint32_t)(sampling->top_k > 0) << NT_TOP_K |
+           (uint32_t)(sampling->top_p < 1.0F) << NT_TOP_P |
+           (uint32_t)(sampling->min_p > 0.0F) << NT_MIN_P;
+}
+
+/* From the parameters that a call without slots has too, which are valid. */
 NT_INLINE nt_sampling nt_plan_sampling(const nextok_params *params, int32_t vocab) {
     const nt_convention convention = nt_convention_of(params->convention);
     nt_sampling sampling;
     sampling.greedy = params->temperature < NT_GREEDY_BELOW;
-    sampling.temperature = sampling.greedy ? 1.0F : params->temperature;
-    sampling.inverse_temperature = 1.0 / (double)sampling.temperature;
+    sampling.temperature_last = convention.temperature_last;
+    sampling.shaped = false;
+    nt_set_temperature(&sampling, sampling.greedy ? 1.0F : params->temperature);
     sampling.cut_temperature = convention.temperature_last ? 1.0F : sampling.temperature;
     sampling.top_k = params->top_k > 0 && params->top_k < vocab ? (int32_t)params->top_k : 0;
     sampling.top_p = params->top_p;
     sampling.min_p = params->min_p;
-    sampling.cuts = nt_plan_only(convention.cuts, (uint32_t)(sampling.top_k > 0) << NT_TOP_K |
-                                                      (uint32_t)(params->top_p < 1.0F) << NT_TOP_P |
-                                                      (uint32_t)(params->min_p > 0.0F) << NT_MIN_P);
+    sampling.cuts = (nt_plan)nt_plan_only(convention.cuts, nt_common_cuts(&sampling));
     return sampling;
-}
-
-/* The parameters are valid. */
-NT_INLINE nt_editing nt_plan_editing(const nextok_params *params) {
-    const nt_convention convention = nt_convention_of(params->convention);
-    const int64_t window = params->penalty_window;
-    const bool repetition = window != 0 && params->repetition_penalty != 1.0F;
-    const bool frequency = window != 0 && params->frequency_penalty != 0.0F;
-    const bool presence = window != 0 && params->presence_penalty != 0.0F;
-    nt_editing editing;
-    editing.repetition = params->repetition_penalty;
-    editing.frequency = params->frequency_penalty;
-    editing.presence = params->presence_penalty;
-    editing.edits =
-        nt_plan_only(convention.edits, (uint32_t)(params->logit_bias_count > 0) << NT_BIAS |
-                                           (uint32_t)repetition << NT_REPETITION |
-                                           (uint32_t)frequency << NT_FREQUENCY |
-                                           (uint32_t)presence << NT_PRESENCE);
-    editing.penalty_window = window < 0 || window > INT32_MAX ? INT32_MAX : (int32_t)window;
-    editing.repetition_sees_prompt = convention.repetition_sees_prompt;
-    editing.counts_see_prompt = convention.counts_see_prompt;
-    editing.counts_output = repetition || frequency || presence;
-    editing.counts_prompt = (repetition && convention.repetition_sees_prompt) ||
-                            ((frequency || presence) && convention.counts_see_prompt);
-    const bool raises =
-        editing.repetition < 1.0F || editing.frequency < 0.0F || editing.presence < 0.0F;
-    editing.most_raised = editing.counts_output && raises ? INFINITY : 0.0F;
-    for (size_t i = 0; i < params->logit_bias_count; i++) {
-        editing.most_raised = NT_MAX(editing.most_raised, params->logit_bias[i].value);
-    }
-    return editing;
 }
 
 /* The lowest value that min-p keeps when the first token's is `top`. */

@@ -46,6 +46,12 @@ NT_INLINE nt_verdict nt_run_row(nt_work *work, nt_row *row, const nt_job *job, n
             nt_push(&row->slot, &row->state, verdict.token);
         }
     }
+    if (NT_RARELY(verdict.token >= 0 && row->state.rules.uses_annex) && row->appends &&
+        nt_crew_team() == 0) {
+        nt_team_sync();
+        nt_follow_history(&row->slot, row->state.position - 1,
+                          row->state.rules.shaping.steering ? row->next_feedback : 0.0F);
+    }
     return verdict;
 }
 

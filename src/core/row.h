@@ -24,6 +24,9 @@ typedef struct nt_row {
     const uint32_t *touched; /* NULL: no note matters at this position */
     uint64_t noise_position;
     nt_residual residual;
+    nt_adaptation adaptation;
+    float next_feedback; /* the slot's, if it steers and the row's token is appended */
+    int32_t origin;      /* the global id of the row's token 0 */
     int32_t dtype;
     int32_t vocab;
     int32_t mask_words;
@@ -46,6 +49,8 @@ typedef uint32_t nt_view;
 /* Only +inf logits are left, all equal. Without this flag it is they that are banned, so that no
  * arithmetic meets an infinity; a step that finds one starts again with it. */
 #define NT_VIEW_INFINITE 8U
+/* The values are those of the row's adaptation. Every token then counts as touched. */
+#define NT_VIEW_ADAPTED 16U
 
 NT_INLINE nt_view nt_full_view(const nt_row *row) {
     return NT_VIEW_BANS | NT_VIEW_EDITS | (nt_bans_stops(&row->state) ? NT_VIEW_NO_STOPS : 0);
@@ -87,18 +92,26 @@ NT_INLINE uint32_t nt_touched_word(const nt_row *row, nt_view view, int32_t bloc
     if (!(view & NT_VIEW_BANS) || !row->touched) {
         return 0;
     }
-    uint32_t word = row->touched[block];
+    uint32_t word = view & NT_VIEW_ADAPTED ? UINT32_MAX : row->touched[block];
     NT_NO_UNROLL
     for (int32_t i = 0; i < row->pending_count; i++) {
-        word |= (uint32_t)row->pending[i].token / NT_BLOCK == (uint32_t)block
-                    ? nt_token_bit(row->pending[i].token)
-                    : 0;
+        word |=
+            nt_block_of(row->pending[i].token) == block ? nt_token_bit(row->pending[i].token) : 0;
     }
     return word;
 }
 
+NT_INLINE nt_tally nt_row_tally(const nt_row *row, int32_t token) {
+    nt_tally tally = nt_notes_tally(row->slot.notes, token);
+    if (NT_RARELY(row->state.mark_capacity)) {
+        tally.mark = nt_notes_tally(nt_marks_of(&row->slot, &row->state), token).bias;
+    }
+    return tally;
+}
+
 NT_INLINE bool nt_tally_bans(nt_tally tally, nt_view view) {
-    return tally.bias == -INFINITY || (tally.stops && (view & NT_VIEW_NO_STOPS));
+    return NT_MIN(tally.bias, tally.mark) == -INFINITY ||
+           (tally.stops && (view & NT_VIEW_NO_STOPS));
 }
 
 /* What a logit that is not banned counts as before any edit; -inf if it does not count. */
@@ -119,7 +132,7 @@ NT_INLINE uint32_t nt_logit_status(float logit) {
 
 /* The value of a touched token whose plain value is finite. */
 NT_LEAF float nt_noted_value(const nt_row *row, nt_view view, int32_t token, float plain) {
-    nt_tally tally = nt_notes_tally(row->slot.notes, token);
+    nt_tally tally = nt_row_tally(row, token);
     if (nt_tally_bans(tally, view)) {
         return -INFINITY;
     }
@@ -129,13 +142,15 @@ NT_LEAF float nt_noted_value(const nt_row *row, nt_view view, int32_t token, flo
         tally.in_prompt += pending.token == token ? (uint32_t)pending.in_prompt : 0;
         tally.in_output += pending.token == token ? (uint32_t)pending.in_output : 0;
     }
-    return view & NT_VIEW_EDITS ? nt_edited(&row->state.rules.editing, tally, plain) : plain;
+    const float value =
+        view & NT_VIEW_EDITS ? nt_edited(&row->state.rules.editing, tally, plain) : plain;
+    return NT_RARELY(view & NT_VIEW_ADAPTED) ? nt_adapted(&row->adaptation, token, value) : value;
 }
 
 /* A token's value from scratch; -inf if it is banned. */
 NT_INLINE float nt_logit_value(const nt_row *row, nt_view view, int32_t token, float logit) {
-    const bool allowed = nt_allowed_word(row, view, token / NT_BLOCK) & nt_token_bit(token);
-    const bool touched = nt_touched_word(row, view, token / NT_BLOCK) & nt_token_bit(token);
+    const bool allowed = nt_allowed_word(row, view, nt_block_of(token)) & nt_token_bit(token);
+    const bool touched = nt_touched_word(row, view, nt_block_of(token)) & nt_token_bit(token);
     const float plain = allowed ? nt_plain_value(row, view, logit) : -INFINITY;
     return touched && plain > -INFINITY ? nt_noted_value(row, view, token, plain) : plain;
 }
@@ -153,7 +168,7 @@ NT_INLINE float nt_most_raised(const nt_row *row, nt_view view) {
 /* A token whose plain value is below this cannot be edited into the window. */
 NT_INLINE float nt_lowest_to_edit(const nt_row *row, nt_view view, nt_window window) {
     const float low = nt_key_value(window.low);
-    const float most = nt_most_raised(row, view);
+    const float most = view & NT_VIEW_ADAPTED ? INFINITY : nt_most_raised(row, view);
     const float margin =
         (fabsf(low) + most) * 0x1p-21F; /* for the roundings here and in the edit */
     return most > 0.0F ? NT_MAX(low - most - margin, -FLT_MAX) : low;
@@ -173,14 +188,14 @@ NT_INLINE int32_t nt_raise_count(const nt_row *row, nt_view view) {
 NT_INLINE int32_t nt_raise_by_bias(const nt_row *row, nt_view view, int32_t place, float *bound) {
     /* The other edits only lower, and rounding is monotonic, so they need not be looked up. */
     const nextok_bias bias = row->slot.bias[place];
-    if (!(bias.value > 0.0F)) {
+    const int32_t token = bias.token - row->origin;
+    if (!(bias.value > 0.0F) || (uint32_t)token >= (uint32_t)row->vocab) {
         return -1;
     }
-    const float logit = nt_load_element(row->logits, row->dtype, bias.token);
-    const bool allowed =
-        nt_allowed_word(row, view, bias.token / NT_BLOCK) & nt_token_bit(bias.token);
+    const float logit = nt_load_element(row->logits, row->dtype, token);
+    const bool allowed = nt_allowed_word(row, view, nt_block_of(token)) & nt_token_bit(token);
     *bound = nt_clamp_finite(nt_plain_value(row, view, logit) + bias.value);
-    return allowed && fabsf(logit) < INFINITY ? bias.token : -1;
+    return allowed && fabsf(logit) < INFINITY ? token : -1;
 }
 
 /* The token at such a place, or -1, and in *bound a bound on its value, which is not NaN or +inf.
@@ -205,9 +220,8 @@ NT_LEAF float nt_inspect_block(const nt_row *row, nt_view view, int32_t block, u
     for (int32_t token = block * NT_BLOCK; token < end; token++) {
         const float logit = nt_load_element(row->logits, row->dtype, token);
         const uint32_t flag = nt_logit_status(logit);
-        if (!(allowed & nt_token_bit(token)) ||
-            (flag && (touched & nt_token_bit(token)) &&
-             nt_tally_bans(nt_notes_tally(row->slot.notes, token), view))) {
+        if (!(allowed & nt_token_bit(token)) || (flag && (touched & nt_token_bit(token)) &&
+                                                 nt_tally_bans(nt_row_tally(row, token), view))) {
             continue;
         }
         const float plain = nt_plain_value(row, view, logit);
@@ -218,7 +232,7 @@ NT_LEAF float nt_inspect_block(const nt_row *row, nt_view view, int32_t block, u
 }
 
 NT_INLINE nt_noise nt_row_noise(const nt_row *row, nt_purpose purpose) {
-    const nt_noise noise = {row->state.seed, row->noise_position, purpose};
+    const nt_noise noise = {row->state.seed, row->noise_position, purpose, row->origin};
     return noise;
 }
 
@@ -235,6 +249,11 @@ NT_INLINE nt_race nt_row_race(const nt_row *row, nt_draw draw) {
         row->state.rules.sampling.inverse_temperature, row->linear,
         draw == NT_DRAW_RESIDUAL ? &row->residual : NULL};
     return race;
+}
+
+NT_INLINE bool nt_xtc_strikes(const nt_row *row) {
+    return nt_coin(nt_row_noise(row, NT_PURPOSE_XTC)) <
+           (double)row->state.rules.shaping.xtc_probability;
 }
 
 /* Rejection sampling's test: accepts a kept draft with probability min(1, p / q). */

@@ -6,6 +6,7 @@
 #define NT_CORE_SLOT_H
 
 #include "core/notes.h"
+#include "core/shaping.h"
 
 typedef enum nt_phase {
     NT_STOPPED = 0,
@@ -21,16 +22,34 @@ typedef struct nt_rules {
     int32_t bias_count;
     int32_t stop_count;
     bool restricted; /* to the slot's allowed tokens */
+    bool uses_annex; /* it marks or steers */
+    nt_shaping shaping;
+    nt_marking marking;
 } nt_rules;
 
+/* A slot's room for core/annex.h, allocated when a request first needs it. The arrays are in this
+ * order, and all that comes before `matches` is what a fork copies. */
+typedef struct nt_annex {
+    float *trail;            /* the feedback before each output token, indexed as the ring is */
+    uint32_t *lone_breakers; /* bitmaps of the whole vocabulary */
+    uint32_t *breaker_heads; /* the first tokens of longer breakers */
+    int32_t *sequences;      /* the breakers, then the bad words */
+    int32_t *matches;
+    nt_note *marks;
+} nt_annex;
+
 typedef struct __attribute__((aligned(16))) nt_state {
-    nt_rules rules;
     uint64_t seed;
     int64_t position;
     int64_t prompt_length; /* dropped tokens included */
     int64_t oldest;
     nt_phase phase;
     uint32_t finished_rows; /* of a request whose rows run at once; 0 between calls */
+    uint32_t mark_capacity; /* 0 if no token has a mark */
+    uint32_t marks_status;
+    nt_rules rules;
+    float feedback; /* mirostat's mu, or adaptive-p's average */
+    nt_annex annex;
 } nt_state;
 
 typedef struct nt_slot {
@@ -44,6 +63,9 @@ typedef struct nt_slot {
     int32_t max_history;
 } nt_slot;
 
+/* The part of a bitmap that is for negative local ids. */
+#define NT_LEAD_BYTES (NT_ROW_ALIGNMENT / 8)
+
 /* All of a sampler's slots. The states are side by side; the rest of a slot is its body. */
 typedef struct nt_slots {
     nt_state *states;
@@ -52,7 +74,9 @@ typedef struct nt_slots {
     int32_t max_history;
     uint32_t ring_mask; /* the ring's length, a power of two, less one */
     uint32_t note_capacity;
-    /* Bytes, in multiples of 16. The bias list is at offset 0. */
+    nt_columns own;
+    /* Bytes, in multiples of 16. The bias list is at offset 0. Each bitmap has NT_LEAD_BYTES in
+     * front of its offset. */
     uint32_t body_size;
     uint32_t stops_at, allowed_at, ring_at, touched_at, notes_at;
 } nt_slots;
@@ -68,9 +92,17 @@ NT_INLINE nt_slot nt_slot_at(const nt_slots *slots, int64_t index) {
     slot.notes.touched = (uint32_t *)(body + slots->touched_at);
     slot.notes.table = (nt_note *)(body + slots->notes_at);
     slot.notes.capacity = slots->note_capacity;
+    slot.notes.own = slots->own;
     slot.ring_mask = slots->ring_mask;
     slot.max_history = slots->max_history;
     return slot;
+}
+
+NT_INLINE nt_notes nt_marks_of(const nt_slot *slot, const nt_state *state) {
+    nt_notes marks = slot->notes;
+    marks.table = state->annex.marks;
+    marks.capacity = state->mark_capacity;
+    return marks;
 }
 
 NT_INLINE int32_t *nt_history_at(const nt_slot *slot, int64_t index) {

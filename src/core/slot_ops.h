@@ -2,8 +2,8 @@
 #ifndef NT_CORE_SLOT_OPS_H
 #define NT_CORE_SLOT_OPS_H
 
+#include "core/annex.h"
 #include "core/column.h"
-#include "core/slot.h"
 
 /* Token ids at any stride, among which negative ones are padding. */
 typedef struct nt_ids {
@@ -42,18 +42,6 @@ NT_OUTLINE void nt_store_ids(const nt_slot *slot, nt_ids ids, int64_t index, int
     }
 }
 
-/* Sixteen bytes, to clear and copy a slot's arrays by. */
-typedef struct __attribute__((aligned(16), may_alias)) nt_bulk {
-    uint32_t words[4];
-} nt_bulk;
-
-NT_INLINE void nt_clear(void *memory, uint32_t bytes) {
-    const nt_bulk zero = {{0, 0, 0, 0}};
-    NT_TEAM_FOR(i, (int32_t)(bytes / sizeof(nt_bulk))) {
-        ((nt_bulk *)memory)[i] = zero;
-    }
-}
-
 /* Makes `state` the slot's, and rebuilds the notes to match. */
 NT_OUTLINE void nt_commit_state(const nt_slots *slots, const nt_slot *slot, const nt_state *state) {
     nt_team_sync();
@@ -63,7 +51,8 @@ NT_OUTLINE void nt_commit_state(const nt_slots *slots, const nt_slot *slot, cons
     if (state->phase != NT_RUNNING || !nt_keeps_notes(&state->rules)) {
         return;
     }
-    nt_clear(slot->notes.touched, slots->body_size - slots->touched_at);
+    nt_clear((char *)slot->notes.touched - NT_LEAD_BYTES,
+             slots->body_size - slots->touched_at + NT_LEAD_BYTES);
     nt_team_sync();
     NT_TEAM_FOR(i, state->rules.bias_count) {
         const nextok_bias bias = slot->bias[i];
@@ -87,35 +76,46 @@ typedef struct nt_command {
     nt_phase phase; /* of a slot that starts empty */
     bool has_rules;
     bool has_seed;
+    bool has_feedback; /* else it serves only if the steering changes */
     nt_rules rules;
     uint64_t seed;
+    float feedback;
+    nt_annex annex; /* the slot's own, if it has one */
     const nextok_bias *bias;
     const int32_t *stops;
-    const uint32_t *allowed; /* a bitmap */
+    const uint32_t *allowed; /* a bitmap, as a slot has it, from its lead on */
+    const int32_t *sequences;
     nt_ids prompt;
     nt_ids output;
     int64_t dropped_prompt;
     int64_t dropped_output;
 } nt_command;
 
-NT_INLINE void nt_copy_body(const nt_slots *slots, int32_t source, int32_t destination) {
-    const nt_bulk *from = (const nt_bulk *)nt_slot_at(slots, source).bias;
-    nt_bulk *to = (nt_bulk *)nt_slot_at(slots, destination).bias;
-    NT_TEAM_FOR(i, (int32_t)(slots->touched_at / sizeof(nt_bulk))) { /* the notes are rebuilt */
-        to[i] = from[i];
+/* `state` is the source's. */
+NT_INLINE void nt_copy_body(const nt_slots *slots, const nt_command *command,
+                            const nt_state *state) {
+    nt_copy(nt_slot_at(slots, command->slot).bias, nt_slot_at(slots, command->source).bias,
+            slots->touched_at - NT_LEAD_BYTES); /* the notes are rebuilt */
+    if (state->rules.uses_annex) {
+        nt_copy(command->annex.trail, state->annex.trail,
+                (uint32_t)((char *)state->annex.matches - (char *)state->annex.trail));
     }
     nt_team_sync();
 }
 
-NT_INLINE void nt_store_lists(const nt_slot *slot, const nt_command *command, int32_t vocab) {
+/* The size of a bitmap of a sampler's own tokens, with its lead. */
+#define NT_BITMAP_BYTES(slots) ((slots)->ring_at - (slots)->allowed_at + NT_LEAD_BYTES)
+
+NT_INLINE void nt_store_lists(const nt_slots *slots, const nt_slot *slot,
+                              const nt_command *command) {
     NT_TEAM_FOR(i, command->rules.bias_count) {
         slot->bias[i] = command->bias[i];
     }
     NT_TEAM_FOR(i, command->rules.stop_count) {
         slot->stops[i] = command->stops[i];
     }
-    NT_TEAM_FOR(i, command->rules.restricted ? NT_CEIL_DIV(vocab, NT_BLOCK) : 0) {
-        slot->allowed[i] = command->allowed[i];
+    if (command->rules.restricted) {
+        nt_copy((char *)slot->allowed - NT_LEAD_BYTES, command->allowed, NT_BITMAP_BYTES(slots));
     }
 }
 
@@ -152,16 +152,30 @@ NT_INLINE void nt_run_command(const nt_slots *slots, const nt_command *command, 
     } else {
         state = slots->states[command->source];
         if (command->source != command->slot) {
-            nt_copy_body(slots, command->source, command->slot);
+            nt_copy_body(slots, command, &state);
         }
     }
+    const bool restarts_steering =
+        command->has_rules &&
+        (command->has_feedback || command->rules.shaping.steering != state.rules.shaping.steering);
+    state.feedback = restarts_steering ? command->feedback : state.feedback;
+    state.seed = command->has_seed ? command->seed : state.seed;
+    state.annex = command->annex;
+    state.mark_capacity = 0;
+    state.marks_status = 0;
     if (command->has_rules) {
         state.rules = command->rules;
-        nt_store_lists(&slot, command, vocab);
+        nt_store_lists(slots, &slot, command);
+        if (state.rules.marking.on) {
+            nt_store_sequences(&state, command->sequences);
+        }
     }
-    state.seed = command->has_seed ? command->seed : state.seed;
     nt_store_history(&slot, &state, command, vocab);
     nt_commit_state(slots, &slot, &state);
+    if (state.rules.uses_annex && state.phase == NT_RUNNING) {
+        const bool has_no_past = restarts_steering || command->output.dtype != NEXTOK_ABSENT;
+        nt_follow_history(&slot, has_no_past ? 0 : state.position, state.feedback);
+    }
 }
 
 /* ---- append and rewind ---- */
@@ -211,6 +225,7 @@ NT_INLINE uint32_t nt_rewind(const nt_history_job *job, const nt_slot *slot, nt_
         return NEXTOK_STATUS_BAD_INPUT;
     }
     const int64_t count = NT_MIN(asked, state->position);
+    state->feedback = nt_feedback_at(slot, state, state->position - count);
     if (count > state->position - state->oldest || nt_worth_rebuilding(slot, count)) {
         nt_set_position(slot, state, state->position - count);
         nt_commit_state(&job->slots, slot, state);
@@ -242,10 +257,14 @@ NT_INLINE void nt_run_history_row(const nt_history_job *job, int32_t row, bool r
         const nt_slot slot = nt_slot_at(&job->slots, id);
         nt_state state = *slot.state;
         nt_team_sync();
+        const int64_t position = state.position;
         status = nt_phase_status(state.phase);
         if (status == 0) {
             status = nt_given(&job->tokens) ? nt_append(job, &slot, &state, at)
                                             : nt_rewind(job, &slot, &state, at);
+        }
+        if (status == 0 && state.rules.uses_annex) {
+            nt_follow_history(&slot, position, state.feedback);
         }
     }
     if (nt_team_leader()) {

@@ -31,6 +31,15 @@ NT_INLINE int32_t nt_team_count(bool mine) {
     return mine ? 1 : 0;
 }
 
+/* The lowest rank that says true, or the team's size. */
+NT_INLINE int32_t nt_team_first(bool mine) {
+    return mine ? 0 : 1;
+}
+
+NT_INLINE uint64_t nt_team_max(uint64_t mine) {
+    return mine;
+}
+
 /* The sum over the threads of lower rank, and in *total over all. */
 NT_INLINE uint64_t nt_team_prefix(uint64_t mine, uint64_t *total) {
     *total = mine;
@@ -51,7 +60,7 @@ NT_INLINE void nt_crew_sync(void) {}
  * cheaper. */
 NT_INLINE void nt_crew_meet(void) {}
 
-/* Updates to memory that the team shares. Each returns the old value. */
+/* Updates to memory that the team shares. Most return the old value. */
 NT_INLINE uint32_t nt_shared_add(uint32_t *target, uint32_t amount) {
     *target += amount;
     return *target - amount;
@@ -61,6 +70,10 @@ NT_INLINE uint32_t nt_shared_or(uint32_t *target, uint32_t bits) {
     const uint32_t old = *target;
     *target |= bits;
     return old;
+}
+
+NT_INLINE void nt_shared_max(uint32_t *target, uint32_t value) {
+    *target = NT_MAX(*target, value);
 }
 
 NT_INLINE uint32_t nt_shared_claim(uint32_t *target, uint32_t value_if_zero) {
@@ -94,5 +107,23 @@ NT_INLINE bool nt_crew_leader(void) {
 #define NT_CREW_FOR(index, count)                                                                  \
     NT_NO_UNROLL for (int32_t index = nt_crew_rank(); index < (count); index += nt_crew_size())
 // NOLINTEND(bugprone-macro-parentheses)
+
+/* Sixteen bytes, to clear and copy a slot's arrays by. */
+typedef struct __attribute__((aligned(16), may_alias)) nt_bulk {
+    uint32_t words[4];
+} nt_bulk;
+
+NT_INLINE void nt_clear(void *memory, uint32_t bytes) {
+    const nt_bulk zero = {{0, 0, 0, 0}};
+    NT_TEAM_FOR(i, (int32_t)(bytes / sizeof(nt_bulk))) {
+        ((nt_bulk *)memory)[i] = zero;
+    }
+}
+
+NT_INLINE void nt_copy(void *to, const void *from, uint32_t bytes) {
+    NT_TEAM_FOR(i, (int32_t)(bytes / sizeof(nt_bulk))) {
+        ((nt_bulk *)to)[i] = ((const nt_bulk *)from)[i];
+    }
+}
 
 #endif

@@ -19,6 +19,12 @@ NT_INLINE uint64_t nt_warp_sum(uint64_t mine) {
     return low + (middle << 24) + (high << 48);
 }
 
+NT_INLINE uint64_t nt_warp_max(uint64_t mine) {
+    const uint32_t high = __reduce_max_sync(NT_ALL_LANES, (uint32_t)(mine >> 32));
+    const uint32_t low = __reduce_max_sync(NT_ALL_LANES, mine >> 32 == high ? (uint32_t)mine : 0);
+    return (uint64_t)high << 32 | low;
+}
+
 NT_INLINE uint64_t nt_warp_prefix(uint64_t mine, uint64_t *total) {
     uint64_t through_mine = mine;
     NT_UNROLL
@@ -67,6 +73,16 @@ NT_INLINE uint64_t nt_team_prefix(uint64_t mine, uint64_t *total) {
     return nt_warp_prefix(mine, total);
 }
 
+NT_INLINE int32_t nt_team_first(bool mine) {
+    __syncwarp();
+    return __reduce_min_sync(NT_ALL_LANES, mine ? nt_lane() : NT_WARP);
+}
+
+NT_INLINE uint64_t nt_team_max(uint64_t mine) {
+    __syncwarp();
+    return nt_warp_max(mine);
+}
+
 /* Defined by the kernel that forms crews. */
 NT_INLINE void nt_crew_sync(void);
 NT_INLINE void nt_crew_meet(void);
@@ -102,6 +118,12 @@ NT_INLINE uint64_t nt_team_prefix(uint64_t mine, uint64_t *total) {
     return nt_warp_sum(nt_lane() < warp ? sum : 0) + within_warp;
 }
 
+NT_INLINE int32_t nt_team_first(bool mine) {
+    uint64_t count = 0;
+    return nt_team_any(mine) ? nt_team_count(nt_team_prefix(mine, &count) + mine == 0)
+                             : NT_TEAM_SIZE;
+}
+
 #endif
 
 NT_INLINE uint32_t nt_shared_add(uint32_t *target, uint32_t amount) {
@@ -110,6 +132,10 @@ NT_INLINE uint32_t nt_shared_add(uint32_t *target, uint32_t amount) {
 
 NT_INLINE uint32_t nt_shared_or(uint32_t *target, uint32_t bits) {
     return atomicOr(target, bits);
+}
+
+NT_INLINE void nt_shared_max(uint32_t *target, uint32_t value) {
+    atomicMax(target, value);
 }
 
 NT_INLINE uint32_t nt_shared_claim(uint32_t *target, uint32_t value_if_zero) {

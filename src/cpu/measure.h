@@ -31,9 +31,9 @@ NT_INLINE void nt_lanes_exp2(const nt_lanes *exponents, int32_t shift, nt_lanes 
 }
 
 /* nt_real_measure is in two halves, which a loop can give different blocks. This one is
- * nt_log2_ratio, or the whole of a linear mass. The kind is not NT_COUNT. */
+ * nt_log2_ratio, or the whole of a measure that has no exponential. The kind is not NT_COUNT. */
 NT_INLINE void nt_begin_measures(const nt_lanes *values, nt_measure measure, nt_lanes *begun) {
-    if (measure.kind == NT_LINEAR_MASS) {
+    if (measure.kind == NT_LINEAR_MASS || nt_is_gap(measure)) {
         for (int32_t lane = 0; lane < NT_BLOCK; lane++) {
             begun->values[lane] = nt_real_measure(measure, values->values[lane]);
         }
@@ -47,7 +47,7 @@ NT_INLINE void nt_begin_measures(const nt_lanes *values, nt_measure measure, nt_
 }
 
 NT_INLINE void nt_finish_measures(const nt_lanes *begun, nt_measure measure, nt_lanes *measures) {
-    if (measure.kind == NT_LINEAR_MASS) {
+    if (measure.kind == NT_LINEAR_MASS || nt_is_gap(measure)) {
         *measures = *begun;
         return;
     }

@@ -65,6 +65,10 @@ NT_OUTLINE uint64_t nt_sum(nt_work *work, nt_view view, nt_window window, nt_mea
         return nt_sum_blocks(work, view, window, blocks, measure, NT_LINEAR_MASS);
     case NT_MOMENT:
         return nt_sum_blocks(work, view, window, blocks, measure, NT_MOMENT);
+    case NT_GAP:
+        return nt_sum_blocks(work, view, window, blocks, measure, NT_GAP);
+    case NT_SQUARED_GAP:
+        return nt_sum_blocks(work, view, window, blocks, measure, NT_SQUARED_GAP);
     default:
         break;
     }

@@ -39,6 +39,23 @@ NT_OUTLINE nt_key nt_first(nt_work *work, nt_view view, nt_window window) {
     return first;
 }
 
+/* From the last block back, so that only a lower value replaces the last so far. */
+NT_OUTLINE nt_key nt_last(nt_work *work, nt_view view, nt_window window) {
+    nt_key last = 0;
+    float lowest = INFINITY;
+    for (int32_t i = nt_pick_blocks(work, window) - 1; i >= 0; i--) {
+        nt_lanes lanes;
+        const uint32_t inside = nt_open_block(work, view, window, work->picked[i], &lanes);
+        NT_FOR_EACH_BIT(lane, inside & ~nt_lanes_at_least(&lanes, lowest)) {
+            if (lanes.values[lane] <= lowest) {
+                lowest = lanes.values[lane];
+                last = nt_lane_key(&lanes, work->picked[i], lane);
+            }
+        }
+    }
+    return last;
+}
+
 /* Folds the bounds into `count` groups in work->spare: each lane is then some block's bound. */
 NT_INLINE void nt_fold_bounds(nt_work *work, int32_t count) {
     for (int32_t group = 0; group < count; group++) {

@@ -172,6 +172,14 @@ NT_INLINE void nt_summarise(nt_work *work, nt_view view, nt_wish wish) {
     }
 }
 
+NT_OUTLINE void nt_adapt_summary(nt_work *work) {
+    for (int32_t block = 0; block < nt_block_count(&work->row); block++) {
+        float *bound = nt_value_at(work->bounds, block);
+        *bound = nt_adapted_bound(&work->row.adaptation, *bound);
+    }
+    work->raw_summary = NULL;
+}
+
 NT_INLINE uint32_t nt_found(const nt_work *work) {
     return work->found;
 }

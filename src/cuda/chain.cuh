@@ -148,8 +148,8 @@ NT_INLINE void nt_verify_row_of_chain(nt_work *work, const nt_job *job, nt_at at
     nt_fetch_state(job, slot_id, row);
     if (NT_RARELY(tree.count < 0 || slot_id < 0 ||
                   nt_slot_id_status(&job->slots, slot_id, repeated) ||
-                  row->state.phase != NT_RUNNING)) {
-        /* Nothing will be drawn. The first row's crew says why. */
+                  row->state.phase != NT_RUNNING || row->state.rules.uses_annex)) {
+        /* Nothing will be drawn, or drafts cannot be assumed. The first row's crew does it all. */
         const uint32_t status =
             at.inner == 0 ? nt_verify_request(work, row, job, request, slot_id, repeated) : 0;
         if (at.inner == 0 && nt_crew_leader()) {

@@ -129,6 +129,15 @@ NT_INLINE void nt_summarise(nt_work *work, nt_view view, nt_wish wish) {
     __syncwarp();
 }
 
+NT_OUTLINE void nt_adapt_summary(nt_work *work) {
+    const int32_t shift = work->layout.shift;
+    NT_TEAM_FOR(entry, (nt_local_blocks(work) + (1 << shift) - 1) >> shift) {
+        nt_summary[entry] =
+            nt_order(nt_adapted_bound(&work->row.adaptation, nt_order_value(nt_summary[entry])));
+    }
+    __syncwarp();
+}
+
 NT_INLINE uint32_t nt_found(const nt_work *) {
     return nt_crew_found();
 }
@@ -183,7 +192,12 @@ NT_INLINE bool nt_count_raw_before(nt_work *work, int32_t token, uint64_t *befor
 /* ---- Searching and summing ---- */
 
 NT_OUTLINE nt_key nt_scan_for_first(nt_work *work, nt_view view, nt_window window) {
-    return nt_run_in_crew(work, NT_CHORE_FIND_FIRST, view, window, 0).first;
+    return nt_run_in_crew(work, NT_CHORE_FIND_ENDS, view, window, 0).first;
+}
+
+NT_OUTLINE nt_key nt_last(nt_work *work, nt_view view, nt_window window) {
+    const nt_record ends = nt_run_in_crew(work, NT_CHORE_FIND_ENDS, view, window, 0);
+    return ends.first ? ~ends.second : 0;
 }
 
 /* Each warp opens its best block. That settles it unless edits left an unopened bound too high. */

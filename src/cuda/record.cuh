@@ -40,12 +40,6 @@ NT_INLINE nt_entrant nt_record_entrant(nt_record record) {
             record.second ? nt_bits_float(~record.tiebreak) : 0.0F};
 }
 
-NT_INLINE uint64_t nt_warp_max(uint64_t mine) {
-    const uint32_t high = __reduce_max_sync(NT_ALL_LANES, (uint32_t)(mine >> 32));
-    const uint32_t low = __reduce_max_sync(NT_ALL_LANES, mine >> 32 == high ? (uint32_t)mine : 0);
-    return (uint64_t)high << 32 | low;
-}
-
 /* Leaves in the running only the lanes with the highest `score`. */
 NT_INLINE bool nt_eliminate(bool running, uint32_t score) {
     return __reduce_max_sync(NT_ALL_LANES, running ? score : 0) == score && running;

@@ -136,6 +136,11 @@ NT_INLINE nt_histogram *nt_histogram_to_fill(nt_work *work) {
 }
 
 /* `seen` keeps the highest key, and the complement of the lowest. */
+NT_INLINE void nt_note_ends(nt_key key, nt_record *seen) {
+    seen->first = NT_MAX(seen->first, key);
+    seen->second = NT_MAX(seen->second, ~key);
+}
+
 NT_INLINE void nt_bin_chunk(nt_work *work, nt_opened *chunk, nt_record *seen) {
     nt_histogram *histogram = nt_histogram_to_fill(work);
     const nt_measure measure = work->orders.measure;
@@ -149,8 +154,7 @@ NT_INLINE void nt_bin_chunk(nt_work *work, nt_opened *chunk, nt_record *seen) {
             nt_add_to_bucket(&histogram->measures[bucket],
                              nt_measure_of(measure, nt_key_value(key)));
         }
-        seen->first = NT_MAX(seen->first, key);
-        seen->second = NT_MAX(seen->second, ~key);
+        nt_note_ends(key, seen);
     }
 }
 
@@ -165,8 +169,7 @@ NT_INLINE void nt_visit_chunk(nt_work *work, nt_chore chore, nt_opened *chunk, n
         nt_bin_chunk(work, chunk, mine);
     } else {
         while (chunk->inside) {
-            const nt_key key = nt_next_key(chunk);
-            mine->first = NT_MAX(mine->first, key);
+            nt_note_ends(nt_next_key(chunk), mine);
         }
     }
 }

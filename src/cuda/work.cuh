@@ -76,7 +76,7 @@ typedef enum nt_chore {
     /* These scan the blocks that can reach the window. */
     NT_CHORE_GATHER, /* as a chore, it also shares and sorts what it finds */
     NT_CHORE_SUM,
-    NT_CHORE_FIND_FIRST,
+    NT_CHORE_FIND_ENDS,
     NT_CHORE_RACE_CONTENDERS,
     NT_CHORE_HISTOGRAM
 } nt_chore;

@@ -72,13 +72,13 @@ template <int DTYPE> NT_INLINE void nt_write(const nt_work *work, int32_t worker
 NT_INLINE nt_rule nt_rule_of(nt_chore chore) {
     switch (chore) {
     case NT_CHORE_FIND_LEADERS:
-    case NT_CHORE_FIND_FIRST:
         return NT_MAX_FIRST;
     case NT_CHORE_RACE_LEADERS:
     case NT_CHORE_RACE_CONTENDERS:
         return NT_BEST_ENTRANT;
     case NT_CHORE_SUM:
         return NT_ADD_FIRST;
+    case NT_CHORE_FIND_ENDS:
     case NT_CHORE_HISTOGRAM:
         return NT_MAX_BOTH;
     default:

@@ -1,40 +1,18 @@
 /* docs/step.md written plainly: edit every token, sort them all, cut, and race all that are left.
- * It counts from the history itself, so comparing with it also checks the other back ends' notes.
  */
 #include <stdlib.h>
 
 #include "core/request.h"
 #include "host/kernel.h"
+#include "reference/cuts.h"
+#include "reference/tally.h"
 
 struct nt_work {
     nt_row row;
     nt_tally *tallies; /* by token */
     nt_key *keys;
+    nt_key *adapted_keys;
 };
-
-/* The tokens that are left, in order. */
-typedef struct ranking {
-    const nt_key *keys;
-    int32_t count;
-    uint32_t status;
-} ranking;
-
-static void tally_tokens(nt_work *work) {
-    const nt_row *row = &work->row;
-    const nt_state *state = &row->state;
-    memset(work->tallies, 0, (size_t)row->vocab * sizeof *work->tallies);
-    for (int64_t index = nt_first_counted(state); index < state->position; index++) {
-        nt_tally *tally = &work->tallies[*nt_history_at(&row->slot, index)];
-        tally->in_prompt += index < 0;
-        tally->in_output += index >= 0;
-    }
-    for (int32_t i = 0; i < state->rules.bias_count; i++) {
-        work->tallies[row->slot.bias[i].token].bias = row->slot.bias[i].value;
-    }
-    for (int32_t i = 0; i < state->rules.stop_count; i++) {
-        work->tallies[row->slot.stops[i]].stops = true;
-    }
-}
 
 static int by_rank(const void *a, const void *b) {
     return *(const nt_key *)a > *(const nt_key *)b ? -1 : 1;
@@ -68,10 +46,6 @@ static ranking rank_tokens(nt_work *work, nt_view view) {
     return ranked.status & NEXTOK_STATUS_INF ? rank_view(work, nt_infinite_view(view)) : ranked;
 }
 
-static float value_at(ranking ranked, int32_t index) {
-    return nt_key_value(ranked.keys[index]);
-}
-
 /* The token's index, or the count if it is not there. */
 static int32_t index_of(ranking ranked, int32_t token) {
     int32_t index = 0;
@@ -81,54 +55,36 @@ static int32_t index_of(ranking ranked, int32_t token) {
     return index;
 }
 
-static uint64_t sum_of(ranking ranked, nt_measure measure) {
-    uint64_t sum = 0;
-    for (int32_t i = 0; i < ranked.count; i++) {
-        sum += nt_measure_of(measure, value_at(ranked, i));
-    }
-    return sum;
-}
-
-static nt_softmax softmax_of(const nt_row *row, ranking ranked, float temperature) {
-    const nt_measure mass = nt_mass_measure(row->linear, value_at(ranked, 0), temperature);
-    const nt_softmax softmax = {mass, temperature, (float)sum_of(ranked, mass)};
-    return softmax;
-}
-
-static int32_t kept_by_top_p(const nt_row *row, ranking ranked) {
-    const nt_sampling *sampling = &row->state.rules.sampling;
-    const nt_measure mass =
-        nt_mass_measure(row->linear, value_at(ranked, 0), sampling->cut_temperature);
-    const uint64_t goal = nt_nucleus_mass(sampling->top_p, sum_of(ranked, mass));
-    int32_t count = 0;
-    for (uint64_t before = 0; count < ranked.count && before < goal; count++) {
-        before += nt_measure_of(mass, value_at(ranked, count));
-    }
-    return count;
-}
-
-static int32_t kept_by_min_p(const nt_row *row, ranking ranked) {
-    const double floor =
-        nt_min_p_floor(&row->state.rules.sampling, row->linear, value_at(ranked, 0));
-    int32_t count = 0;
-    while (count < ranked.count && (double)value_at(ranked, count) >= floor) {
-        count++;
-    }
-    return count;
-}
-
-static ranking cut(const nt_row *row, ranking ranked) {
-    const nt_sampling *sampling = &row->state.rules.sampling;
-    for (nt_plan plan = sampling->cuts; plan; plan = NT_PLAN_REST(plan)) {
-        if (NT_PLAN_STEP(plan) == NT_TOP_K) {
-            ranked.count = NT_MIN(ranked.count, sampling->top_k);
-        } else if (NT_PLAN_STEP(plan) == NT_TOP_P) {
-            ranked.count = kept_by_top_p(row, ranked);
-        } else {
-            ranked.count = kept_by_min_p(row, ranked);
-        }
+static ranking cut(nt_row *row, ranking ranked) {
+    const nt_rules *rules = &row->state.rules;
+    uint64_t plan = rules->sampling.shaped ? rules->shaping.cuts : rules->sampling.cuts;
+    for (; plan; plan = NT_PLAN_REST(plan)) {
+        ranked = nt_reference_cut(row, ranked, (uint32_t)NT_PLAN_STEP(plan));
     }
     return ranked;
+}
+
+/* Ranks the kept tokens by adaptive-p's values, which are drawn from at temperature 1. */
+static ranking adapt(nt_work *work, ranking kept) {
+    nt_state *state = &work->row.state;
+    const nt_softmax softmax = softmax_of(&work->row, kept, state->rules.sampling.temperature);
+    const float aim = nt_adaptive_aim(&state->rules.shaping, state->feedback);
+    for (int32_t i = 0; i < kept.count; i++) {
+        const float value = nt_adaptive_score(aim, nt_probability(softmax, value_at(kept, i)));
+        work->adapted_keys[i] = nt_make_key(value, nt_key_token(kept.keys[i]));
+    }
+    qsort(work->adapted_keys, (size_t)kept.count, sizeof(nt_key), by_rank);
+    nt_set_temperature(&state->rules.sampling, 1.0F);
+    kept.keys = work->adapted_keys;
+    return kept;
+}
+
+static void steer(nt_row *row, ranking kept, float temperature, int32_t token) {
+    const nt_rules *rules = &row->state.rules;
+    const float value = value_at(kept, index_of(kept, token));
+    const nt_softmax softmax =
+        rules->sampling.greedy ? nt_certainty(value) : softmax_of(row, kept, temperature);
+    row->next_feedback = nt_steered(&rules->shaping, row->state.feedback, softmax, value);
 }
 
 /* -1 if nobody enters. */
@@ -191,12 +147,10 @@ static void write_logprobs(const nt_outputs *outputs, nt_at at, ranking ranked, 
                            int32_t token) {
     const int32_t index = index_of(ranked, token);
     const int32_t listed = NT_MIN(ranked.count, outputs->top_tokens.width);
-    nt_measure moment = softmax.mass;
-    moment.kind = NT_MOMENT;
     nt_put_real(&outputs->logprob, at, 0,
                 index < ranked.count ? nt_logprob(softmax, value_at(ranked, index)) : -INFINITY);
     nt_put_integer(&outputs->rank, at, 0, index + 1);
-    nt_put_real(&outputs->entropy, at, 0, nt_entropy(softmax, sum_of(ranked, moment)));
+    nt_put_real(&outputs->entropy, at, 0, entropy_of(ranked, softmax));
     for (int32_t i = 0; i < listed; i++) {
         nt_put_integer(&outputs->top_tokens, at, i, nt_key_token(ranked.keys[i]));
         nt_put_real(&outputs->top_logprobs, at, i, nt_logprob(softmax, value_at(ranked, i)));
@@ -207,7 +161,7 @@ static void write_logprobs(const nt_outputs *outputs, nt_at at, ranking ranked, 
 NT_INLINE nt_verdict nt_decide(nt_work *work, nt_row *row, const nt_job *job, nt_form form,
                                nt_at result, int32_t proposal) {
     const nt_sampling *sampling = &row->state.rules.sampling;
-    tally_tokens(work);
+    nt_reference_tally(row, work->tallies);
     nt_view view = nt_full_view(row);
     ranking all = rank_tokens(work, view);
     if (all.count == 0) {
@@ -219,10 +173,16 @@ NT_INLINE nt_verdict nt_decide(nt_work *work, nt_row *row, const nt_job *job, nt
         return verdict;
     }
 
-    const ranking kept = cut(row, all);
+    const uint32_t steering = sampling->shaped ? row->state.rules.shaping.steering : 0;
+    const ranking left = cut(row, all);
+    const float scale = sampling->temperature;
+    const ranking kept = steering == NT_ADAPTIVE_P && !sampling->greedy ? adapt(work, left) : left;
     ranking drawn_from = kept;
     drawn_from.count = sampling->greedy ? 1 : kept.count;
     verdict.token = choose(row, job, kept, proposal);
+    if (steering) {
+        steer(row, left, scale, verdict.token);
+    }
 
     if (form.task == NT_PROCESS) {
         const ranking by_stage[] = {kept, all, drawn_from};
@@ -231,7 +191,8 @@ NT_INLINE nt_verdict nt_decide(nt_work *work, nt_row *row, const nt_job *job, nt
     write_kept(&job->outputs, result, drawn_from);
     if (form.wants_logprobs) {
         ranking described = form.logprobs_mode == NEXTOK_LOGPROBS_PROCESSED ? drawn_from : all;
-        float temperature = sampling->temperature;
+        float temperature =
+            form.logprobs_mode == NEXTOK_LOGPROBS_PROCESSED ? sampling->temperature : scale;
         if (form.logprobs_mode == NEXTOK_LOGPROBS_RAW ||
             form.logprobs_mode == NEXTOK_LOGPROBS_MASKED) {
             const bool raw = form.logprobs_mode == NEXTOK_LOGPROBS_RAW;
@@ -250,13 +211,14 @@ NT_INLINE void nt_expect_logits(const nt_job *job, nt_at source) {
 }
 
 static size_t scratch_size(int32_t vocab) {
-    return (size_t)vocab * (sizeof(nt_key) + sizeof(nt_tally));
+    return (size_t)vocab * (2 * sizeof(nt_key) + sizeof(nt_tally));
 }
 
 static void run_request(const nt_job *job, int32_t request, int64_t slot_id, bool repeated,
                         void *scratch) {
     nt_work work = {.keys = scratch};
-    work.tallies = (nt_tally *)(work.keys + job->vocab);
+    work.adapted_keys = work.keys + job->vocab;
+    work.tallies = (nt_tally *)(work.adapted_keys + job->vocab);
     nt_run_request(&work, &work.row, job, job->form, request, slot_id, repeated);
 }
 

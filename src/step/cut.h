@@ -1,4 +1,5 @@
-/* The cuts. Each moves an end of the kept window, and leaves the first token of one that has any.
+/* The common cuts. Each moves an end of the kept window, and leaves the first token of one that has
+ * any.
  */
 #ifndef NT_STEP_CUT_H
 #define NT_STEP_CUT_H
@@ -16,15 +17,20 @@ NT_INLINE void nt_cut_min_p(nt_work *work, nt_kept *kept) {
     nt_keep_down_to(work, kept, nt_window_at_least(kept->window, floor).low);
 }
 
-NT_OUTLINE nt_kept nt_cut_top_p(nt_work *work, nt_kept kept) {
-    const nt_sampling *sampling = &work->row.state.rules.sampling;
-    const nt_measure mass = nt_kept_mass(work, &kept, sampling->cut_temperature);
-    const uint64_t goal = nt_nucleus_mass(sampling->top_p, nt_kept_sum(work, &kept, mass));
+/* Keeps the tokens that have less than `goal` before them. A list has been weighed by `mass`. */
+NT_INLINE nt_kept nt_keep_mass(nt_work *work, nt_kept kept, nt_measure mass, uint64_t goal) {
     if (!kept.listed) {
         return nt_keep_until(work, kept, mass, goal, NT_NUCLEUS_GUESS);
     }
     nt_keep_listed(work, &kept, nt_list_reaching(&work->list, kept.listed, goal));
     return kept;
+}
+
+NT_OUTLINE nt_kept nt_cut_top_p(nt_work *work, nt_kept kept) {
+    const nt_sampling *sampling = &work->row.state.rules.sampling;
+    const nt_measure mass = nt_kept_mass(work, &kept, sampling->cut_temperature);
+    return nt_keep_mass(work, kept, mass,
+                        nt_nucleus_mass(sampling->top_p, nt_kept_sum(work, &kept, mass)));
 }
 
 /* A cut that a draw can check its winner against for less than it costs to find the cut's end. */

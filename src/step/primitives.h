@@ -60,6 +60,12 @@ NT_INLINE uint32_t nt_found(const nt_work *work);
 /* The window's first token, or 0. */
 NT_LEAF nt_key nt_first(nt_work *work, nt_view view, nt_window window);
 
+/* Its last token, or 0. */
+NT_OUTLINE nt_key nt_last(nt_work *work, nt_view view, nt_window window);
+
+/* Puts each bound through nt_adapted_bound. The summary then serves the adapted view alone. */
+NT_OUTLINE void nt_adapt_summary(nt_work *work);
+
 /* A key that probably has somewhat more than `count` tokens above it, or 0. Only a guess. */
 NT_OUTLINE nt_key nt_guess_floor(nt_work *work, nt_view view, int32_t count);
 

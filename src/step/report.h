@@ -39,7 +39,7 @@ NT_OUTLINE nt_kept nt_keep_all_afresh(nt_work *work, nt_view view) {
 
         nt_summarise(work, view, NT_WISH_NOTHING);
         nt_find_first(work, &all);
-        if ((view & NT_VIEW_INFINITE) || !(nt_found(work) & NEXTOK_STATUS_INF)) {
+        if (!nt_found_infinite(work, view)) {
             return all;
         }
     }
@@ -99,9 +99,7 @@ NT_INLINE void nt_report_logprobs(nt_work *work, nt_kept kept, int32_t token, co
     const nt_outputs *outputs = &job->outputs;
     const nt_softmax softmax = nt_described(work, &kept, job->form.logprobs_mode);
     if (nt_given(&outputs->entropy)) {
-        nt_measure measure = softmax.mass;
-        measure.kind = NT_MOMENT;
-        const uint64_t moment = nt_kept_sum(work, &kept, measure);
+        const uint64_t moment = nt_kept_sum(work, &kept, nt_moment_measure(softmax.mass));
         if (nt_crew_leader()) {
             nt_put_real(&outputs->entropy, at, 0, nt_entropy(softmax, moment));
         }

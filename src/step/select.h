@@ -16,6 +16,11 @@ NT_INLINE nt_kept nt_keep_all(const nt_work *work, nt_view view) {
     return kept;
 }
 
+/* Whether the row has to be tried again in the infinite view. */
+NT_INLINE bool nt_found_infinite(const nt_work *work, nt_view view) {
+    return (nt_found(work) & NEXTOK_STATUS_INF) && !(view & NT_VIEW_INFINITE);
+}
+
 /* False if the window is empty. */
 NT_INLINE bool nt_find_first(nt_work *work, nt_kept *kept) {
     if (!kept->first) {

@@ -5,6 +5,7 @@
 #include "core/request.h"
 #include "step/draw.h"
 #include "step/report.h"
+#include "step/shape.h"
 
 /* What a job needs of one row. */
 typedef struct nt_needs {
@@ -13,6 +14,8 @@ typedef struct nt_needs {
     bool draws; /* a race */
     bool tests_draft;
     bool only_first; /* the kept set is the first token alone */
+    bool shapes;
+    bool describes_uncut; /* logprobs, in any mode but processed */
     nt_wish wish;
 } nt_needs;
 
@@ -27,6 +30,8 @@ NT_INLINE nt_needs nt_needs_of(nt_form form, const nt_sampling *sampling) {
     needs.only_first = sampling->greedy && (!processes || form.stage == NEXTOK_STAGE_PROBABILITIES);
     const bool cuts = processes ? form.stage != NEXTOK_STAGE_EDITED : needs.draws || needs.exact;
     needs.cuts = cuts && !needs.only_first ? sampling->cuts : 0;
+    needs.shapes = sampling->shaped && !(processes && form.stage == NEXTOK_STAGE_EDITED);
+    needs.describes_uncut = form.wants_logprobs && form.logprobs_mode != NEXTOK_LOGPROBS_PROCESSED;
     if (form.wants_raw) {
         needs.wish = NT_WISH_RAW;
     } else {
@@ -42,8 +47,48 @@ typedef struct nt_choice {
     nt_key chosen;
 } nt_choice;
 
+NT_INLINE nt_key nt_draw_from_kept(nt_work *work, nt_kept kept, nt_needs needs, int32_t proposal) {
+    if (!needs.draws) {
+        return kept.first;
+    }
+    return needs.tests_draft
+               ? nt_draw_against_draft(work, kept, proposal)
+               : nt_run_race(work, kept.view, kept.window, kept.listed, NT_DRAW_PLAIN);
+}
+
+/* nt_choose for a shaped request, whose cuts are all made exactly. */
+NT_OUTLINE nt_choice nt_choose_shaped(nt_work *work, nt_view view, nt_needs needs,
+                                      int32_t proposal) {
+    const nt_rules *rules = &work->row.state.rules;
+    nt_choice choice = {nt_keep_all(work, view), 0};
+    if (!nt_find_first(work, &choice.kept) || nt_found_infinite(work, view)) {
+        return choice; /* before anything of the row has changed, since it is tried again */
+    }
+    nt_kept kept = nt_make_shaped_cuts(work, choice.kept, rules->shaping.cuts);
+    const uint32_t steering = rules->shaping.steering;
+    const nt_softmax softmax = steering ? nt_steering_softmax(work, kept) : nt_certainty(0.0F);
+    const bool adapts = steering == NT_ADAPTIVE_P && !rules->sampling.greedy;
+    choice.kept = adapts ? nt_adapt(work, kept, softmax) : kept;
+    choice.chosen = nt_draw_from_kept(work, choice.kept, needs, proposal);
+    if (steering) {
+        nt_steer(work, softmax, nt_token_value(&work->row, view, nt_key_token(choice.chosen)));
+    }
+    if (adapts && needs.describes_uncut) {
+        nt_change_temperature(work, softmax.temperature);
+        nt_summarise(work, view, needs.wish);
+        kept.listed = 0;
+        kept.first = nt_first(work, view, kept.window); /* which makes nt_found valid again */
+        choice.kept = kept;
+    }
+    nt_crew_meet(); /* the slot may be about to change */
+    return choice;
+}
+
 /* Cuts a view that is summarised, and draws from it; without a draw, chooses the first token. */
 NT_INLINE nt_choice nt_choose(nt_work *work, nt_view view, nt_needs needs, int32_t proposal) {
+    if (NT_RARELY(needs.shapes)) {
+        return nt_choose_shaped(work, view, needs, proposal);
+    }
     nt_choice choice = {nt_keep_all(work, view), 0};
     if (nt_top_k_leads(needs.cuts) && !needs.exact &&
         nt_draw_top_k_at_once(work, view, &choice.chosen)) {
@@ -69,7 +114,7 @@ NT_OUTLINE nt_choice nt_choose_again(nt_work *work, nt_choice choice, const nt_j
     const nt_needs needs = nt_needs_of(job->form, &work->row.state.rules.sampling);
     for (;;) {
         nt_view view = choice.kept.view;
-        if ((nt_found(work) & NEXTOK_STATUS_INF) && !(view & NT_VIEW_INFINITE)) {
+        if (nt_found_infinite(work, view)) {
             view = nt_infinite_view(view);
         } else if (!choice.chosen && (view & NT_VIEW_NO_STOPS)) {
             view &= ~NT_VIEW_NO_STOPS;
