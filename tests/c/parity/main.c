@@ -47,6 +47,8 @@ static int64_t plan(scenario *run) {
     /* CUDA splits a row over a different number of CTAs for each of these. */
     static const int64_t batches[] = {1, 2, 5, 17, 33, 70, 140, 300};
     static const int64_t histories[] = {1, 4, 9, 64, 64, 700, 700, 5000, 40000};
+    /* A sampler that has never met the other samplers may run other code. */
+    static const int64_t other_shares[] = {0, 0, 10, 50, 50, 90, 90};
     const options *limits = run->options;
     rng random = {(uint64_t)limits->seed};
     random.state = random_bits(&random) + ((uint64_t)run->number << 32);
@@ -64,6 +66,8 @@ static int64_t plan(scenario *run) {
     run->source = new_workload(random_bits(&random), vocab);
     run->slots = run->batch + random_between(&random, 1, 4);
     run->max_history = PICK(&random, histories);
+    int64_t others = PICK(&random, other_shares);
+    run->other_samplers = limits->others < 0 ? others : limits->others;
     int64_t calls = 3 + smaller(smaller(3000000 / vocab, 300) / run->batch, 40);
     return smaller(calls, limits->max_calls);
 }
@@ -160,8 +164,9 @@ static void *run_scenarios(void *argument) {
 
 void print_replay_command(const scenario *run) {
     printf("  replay with: --seed %" PRId64 " --scenario %" PRId64 " --max-vocab %" PRId64
-           " --max-batch %" PRId64 "\n",
-           run->options->seed, run->number, run->options->max_vocab, run->options->max_batch);
+           " --max-batch %" PRId64 " --others %" PRId64 "\n",
+           run->options->seed, run->number, run->options->max_vocab, run->options->max_batch,
+           run->other_samplers);
 }
 
 static bool parse_option(options *chosen, const char *name, const char *value) {
@@ -172,7 +177,8 @@ static bool parse_option(options *chosen, const char *name, const char *value) {
     } numbers[] = {{"--rows", &chosen->rows, 1},           {"--seed", &chosen->seed, 0},
                    {"--scenario", &chosen->scenario, 0},   {"--max-vocab", &chosen->max_vocab, 1},
                    {"--max-batch", &chosen->max_batch, 1}, {"--max-calls", &chosen->max_calls, 1},
-                   {"--jobs", &chosen->jobs, 1},           {"--verbose", &chosen->verbose, 0}};
+                   {"--jobs", &chosen->jobs, 1},           {"--verbose", &chosen->verbose, 0},
+                   {"--others", &chosen->others, 0}};
     for (int64_t i = 0; i < COUNT(numbers); i++) {
         if (strcmp(name, numbers[i].name) == 0) {
             char *end = NULL;
@@ -203,6 +209,7 @@ int main(int argc, char **argv) {
     options chosen = {.rows = 12000,
                       .seed = 1,
                       .scenario = -1,
+                      .others = -1,
                       .max_vocab = NEXTOK_MAX_VOCAB,
                       .max_batch = 300,
                       .max_calls = INT32_MAX,
@@ -210,7 +217,8 @@ int main(int argc, char **argv) {
     for (int i = 1; i < argc; i += 2) {
         if (i + 1 == argc || !parse_option(&chosen, argv[i], argv[i + 1])) {
             printf("usage: %s [--rows N] [--seed S] [--backend NAME] [--scenario I] [--jobs N]\n"
-                   "       [--max-vocab N] [--max-batch N] [--max-calls N] [--verbose 1]\n",
+                   "       [--max-vocab N] [--max-batch N] [--max-calls N] [--others PERCENT] "
+                   "[--verbose 1]\n",
                    argv[0]);
             return EXIT_FAILURE;
         }

@@ -14,6 +14,7 @@ typedef struct options {
     int64_t max_vocab;
     int64_t max_batch;
     int64_t max_calls;   /* in one scenario */
+    int64_t others;      /* percent of requests with docs/samplers.md's samplers; -1: it varies */
     int64_t jobs;        /* scenarios that run at once */
     int64_t verbose;     /* print each call before it runs */
     const char *backend; /* NULL: all */
@@ -26,6 +27,7 @@ typedef struct scenario {
     int64_t batch;
     int64_t slots; /* the samplers have one more, for foreseeing tokens on the reference */
     int64_t max_history;
+    int64_t other_samplers; /* percent of requests */
     int64_t rows_compared;
     bool failed;
     bool *running; /* for each slot */

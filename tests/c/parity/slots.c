@@ -4,8 +4,13 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+static bool follows_repeats(const nextok_params *params) {
+    return params->dry_multiplier > 0 || params->no_repeat_ngram_size > 0 ||
+           params->bad_words_length > 0;
+}
+
 /* Counting padding, which takes room when the ids are in device memory. */
-static nextok_array random_history(scenario *run, int64_t room) {
+static nextok_array random_history(scenario *run, int64_t room, bool repetitive) {
     rng *random = &run->source.random;
     const int64_t limits[] = {0, 3, 3, 20, 100, 2048, run->slots > 40 ? 300 : room};
     int64_t limit = PICK(random, limits);
@@ -15,18 +20,29 @@ static nextok_array random_history(scenario *run, int64_t room) {
     }
     shape size = {1, {one_in(random, 3) ? limit : random_below(random, limit + 1)}};
     nextok_array tokens = random_array(run, random_index_type(run), size);
-    fill_tokens(&run->source, tokens, one_in(random, 5));
+    if (repetitive && !one_in(random, 5)) {
+        fill_repeats(&run->source, tokens);
+    } else {
+        fill_tokens(&run->source, tokens, one_in(random, 5));
+    }
     return tokens;
 }
 
-static nextok_request random_request(scenario *run, int64_t slot) {
+typedef void add_samplers(workload *source, pool *owner, nextok_params *params);
+
+static nextok_request random_request(scenario *run, int64_t slot, add_samplers *add_others) {
     nextok_params *params = pool_allocate(&run->memory, sizeof *params);
     nextok_request request = nextok_default_request();
     *params = random_params(&run->source, &run->memory);
+    if (random_below(&run->source.random, 100) < run->other_samplers) {
+        add_others(&run->source, &run->memory, params);
+    }
+    bool repetitive = follows_repeats(params);
     request.slot = slot;
     request.params = params;
-    request.prompt = random_history(run, run->max_history);
-    request.output = random_history(run, run->max_history - element_count(request.prompt));
+    request.prompt = random_history(run, run->max_history, repetitive);
+    request.output =
+        random_history(run, run->max_history - element_count(request.prompt), repetitive);
     return request;
 }
 
@@ -63,7 +79,7 @@ static void start_random_slots(scenario *run, int64_t count) {
     int64_t *order = pool_allocate(&run->memory, (size_t)run->slots * sizeof *order);
     random_order(&run->source.random, order, run->slots);
     for (int64_t i = 0; i < count; i++) {
-        requests[i] = random_request(run, order[i]);
+        requests[i] = random_request(run, order[i], add_other_samplers);
     }
     start_requests(run, requests, count);
 }
@@ -79,7 +95,7 @@ static nextok_request sensitive_request(scenario *run, int64_t slot) {
     static const float amounts[] = {0, 0.5F, 2, 20, -0.5F, -2, -20};
     static const int64_t windows[] = {1, 2, 3, 7, 16, INT32_MAX, INT32_MAX};
     rng *random = &run->source.random;
-    nextok_request request = random_request(run, slot);
+    nextok_request request = random_request(run, slot, add_stateful_samplers);
     nextok_params *params = pool_allocate(&run->memory, sizeof *params);
     *params = *request.params;
     params->repetition_penalty = PICK(random, factors);
@@ -107,7 +123,8 @@ void start_sensitive_requests(scenario *run, nextok_array slots) {
 
 static void update_slot(scenario *run, int64_t slot) {
     rng *random = &run->source.random;
-    nextok_request request = random_request(run, slot);
+    nextok_request request =
+        random_request(run, slot, one_in(random, 2) ? add_other_samplers : add_stateful_samplers);
     nextok_params params = *request.params;
     uint64_t moves = random_bits(random);
     params.has_seed = one_in(random, 2);
@@ -139,6 +156,15 @@ static void resume_slot(scenario *run, int64_t source, int64_t destination) {
     nextok_request request = *history;
     request.slot = destination;
     start_requests(run, &request, 1);
+    nextok_request *resumed = NULL;
+    MUST(nextok_sampler_history(run->engines[0].sampler, destination, &resumed, NULL));
+    if (!CHECK(same_request(history, resumed), "a resumed request has another history")) {
+        run->failed = true;
+        print_request("before", history);
+        print_request("after", resumed);
+        print_replay_command(run);
+    }
+    nextok_history_free(resumed);
     nextok_history_free(history);
 }
 
@@ -172,7 +198,11 @@ static void append_or_rewind(scenario *run, operation kind) {
     if (kind == SAMPLER_APPEND) {
         shape size = one_in(random, 3) ? rows : with_axis(rows, PICK(random, lengths));
         arrays[GIVEN] = random_array(run, random_index_type(run), size);
-        fill_tokens(&run->source, arrays[GIVEN], one_in(random, 2));
+        if (one_in(random, 3)) {
+            fill_repeats(&run->source, arrays[GIVEN]);
+        } else {
+            fill_tokens(&run->source, arrays[GIVEN], one_in(random, 2));
+        }
     } else {
         shape size = one_in(random, 4) ? (shape){0, {0}} : rows;
         arrays[GIVEN] = random_array(run, random_index_type(run), size);

@@ -44,6 +44,21 @@ void fill_tokens(workload *source, nextok_array tokens, bool padded) {
     }
 }
 
+void fill_repeats(workload *source, nextok_array tokens) {
+    static const int64_t periods[] = {1, 2, 3, 3, 5, 12, 37};
+    static const int64_t slip_odds[] = {1, 1, 5, 40, 1000, INT32_MAX, INT32_MAX};
+    rng *random = &source->random;
+    int64_t alphabet = random_between(random, 2, 5);
+    int64_t period = PICK(random, periods);
+    int64_t phase = random_below(random, period);
+    int64_t odds = PICK(random, slip_odds);
+    for (int64_t i = 0; i < element_count(tokens); i++) {
+        int64_t leader =
+            one_in(random, odds) ? random_below(random, alphabet) : (i + phase) % period;
+        set_integer(tokens, i, source->leaders[leader]);
+    }
+}
+
 /* ---- Rows ----------------------------------------------------------------------------------- */
 
 static void fill_normal(workload *source, float *values, float mean, float deviation) {
@@ -385,6 +400,7 @@ void print_request(const char *label, const nextok_request *request) {
                                         (int64_t)params->allowed_token_count));
     print_tail("stop", nextok_vector(params->stop_tokens, NEXTOK_I32, NEXTOK_CPU,
                                      (int64_t)params->stop_token_count));
+    print_other_samplers(params);
     print_tail("prompt", request->prompt);
     print_tail("output", request->output);
 }
@@ -401,7 +417,7 @@ static bool same_tokens(nextok_array left, nextok_array right) {
 bool same_request(const nextok_request *left, const nextok_request *right) {
     const nextok_params *a = left->params;
     const nextok_params *b = right->params;
-#define SAME(field) (a->field == b->field)
+#define SAME(field) same_memory(&a->field, &b->field, sizeof a->field) /* NaN is a value here */
 #define SAME_LIST(list, count)                                                                     \
     (SAME(count) && same_memory(a->list, b->list, a->count * sizeof *a->list))
     return SAME(temperature) && SAME(top_p) && SAME(min_p) && SAME(top_k) && SAME(convention) &&
@@ -409,6 +425,13 @@ bool same_request(const nextok_request *left, const nextok_request *right) {
            SAME(penalty_window) && SAME(min_tokens) && SAME(has_seed) && SAME(seed) &&
            SAME(dropped_prompt) && SAME(dropped_output) &&
            SAME_LIST(logit_bias, logit_bias_count) && SAME_LIST(stop_tokens, stop_token_count) &&
-           SAME_LIST(allowed_tokens, allowed_token_count) &&
+           SAME_LIST(allowed_tokens, allowed_token_count) && SAME(typical_p) &&
+           SAME(epsilon_cutoff) && SAME(eta_cutoff) && SAME(top_h) && SAME(top_n_sigma) &&
+           SAME(xtc_probability) && SAME(xtc_threshold) && SAME(dynatemp_range) &&
+           SAME(dynatemp_exponent) && SAME(min_keep) && SAME(mirostat_tau) && SAME(mirostat_eta) &&
+           SAME(mirostat_mu) && SAME(adaptive_target) && SAME(adaptive_decay) &&
+           SAME(adaptive_average) && SAME(dry_multiplier) && SAME(dry_base) &&
+           SAME(dry_allowed_length) && SAME(dry_window) && SAME(no_repeat_ngram_size) &&
+           SAME_LIST(dry_breakers, dry_breakers_length) && SAME_LIST(bad_words, bad_words_length) &&
            same_tokens(left->prompt, right->prompt) && same_tokens(left->output, right->output);
 }

@@ -24,14 +24,21 @@ const char *fill_logits(workload *source, nextok_array row, bool as_probabilitie
 const char *fill_mask(workload *source, nextok_array row);
 /* Fills an array with token ids and, if asked, some negative padding. */
 void fill_tokens(workload *source, nextok_array tokens, bool padded);
+/* Fills an array with the first few leaders, at random or in a cycle, so that its runs recur. */
+void fill_repeats(workload *source, nextok_array tokens);
 
 /* Valid parameters with a seed, and only what a call without slots can set. */
 nextok_params random_cuts(workload *source);
 /* Valid parameters with a seed, whose lists fit the default capacities and live in `owner`. */
 nextok_params random_params(workload *source, pool *owner);
+/* Turns on some of the samplers of docs/samplers.md, which random_params leaves off. */
+void add_other_samplers(workload *source, pool *owner, nextok_params *params);
+/* Likewise, but only those that follow the last few tokens. */
+void add_stateful_samplers(workload *source, pool *owner, nextok_params *params);
 
 /* Prints and compares what nextok_sampler_history returned. */
 void print_request(const char *label, const nextok_request *request);
+void print_other_samplers(const nextok_params *params);
 bool same_request(const nextok_request *left, const nextok_request *right);
 
 #endif
