@@ -64,13 +64,7 @@ static bool refuse_export(call_scope *call, const char *name) {
     if (!PyErr_ExceptionMatches(PyExc_Exception) || PyErr_ExceptionMatches(PyExc_MemoryError)) {
         return false;
     }
-    PyObject *type = NULL;
-    PyObject *value = NULL;
-    PyObject *traceback = NULL;
-    PyErr_Fetch(&type, &value, &traceback);
-    PyErr_NormalizeException(&type, &value, &traceback);
-    Py_XDECREF(type);
-    Py_XDECREF(traceback);
+    PyObject *value = take_exception();
     return call_hold(call, value) && REFUSE(PyExc_ValueError, "%s cannot be used: %S", name, value);
 }
 

@@ -120,6 +120,10 @@ static bool use_current_stream(call_scope *call) {
 
 /* Callers from before a fork do not exist in the child, and will never finish or unlock. */
 static bool join_callers(shared_sampler *shared) {
+    if (shared->gathering_thread == PyThreadState_Get()) { /* as a signal handler may be */
+        return REFUSE(PyExc_RuntimeError, "this thread is in a collective of this sampler; its "
+                                          "next call must wait until that one has returned");
+    }
     if (shared->callers > 0 && shared->forks != forks) {
         return REFUSE(PyExc_RuntimeError,
                       "this process was forked while another thread was in a call on this sampler, "
@@ -185,9 +189,40 @@ static PyObject *exception_for(nextok_error error) {
     }
 }
 
+PyObject *take_exception(void) {
+    PyObject *type = NULL;
+    PyObject *value = NULL;
+    PyObject *traceback = NULL;
+    PyErr_Fetch(&type, &value, &traceback);
+    PyErr_NormalizeException(&type, &value, &traceback);
+    if (traceback) {
+        PyException_SetTraceback(value, traceback);
+    }
+    Py_XDECREF(type);
+    Py_XDECREF(traceback);
+    return value;
+}
+
+/* KeyboardInterrupt and its like go on as they are. */
+static bool raise_from_pending(PyObject *type, const char *message) {
+    if (!PyErr_ExceptionMatches(PyExc_Exception)) {
+        return false;
+    }
+    PyObject *cause = take_exception();
+    PyErr_Format(type, "%s (%R)", message, cause);
+    PyObject *raised = take_exception();
+    PyException_SetCause(raised, cause);
+    PyErr_SetObject((PyObject *)Py_TYPE(raised), raised);
+    Py_DECREF(raised);
+    return false;
+}
+
 /* The library's messages begin with the name of the argument at fault. */
 static bool raise_error(nextok_error error, const alias *aliases) {
     const char *message = nextok_last_error();
+    if (PyErr_Occurred()) {
+        return raise_from_pending(exception_for(error), message);
+    }
     for (; aliases && aliases->in_c; aliases++) {
         const size_t length = strlen(aliases->in_c);
         if (strncmp(message, aliases->in_c, length) == 0 && message[length] == ' ') {

@@ -23,9 +23,11 @@ typedef struct shared_sampler {
     nextok_sampler *sampler;
     int32_t device;
     PyThread_type_lock lock; /* the library forbids overlapping calls on one sampler */
+    PyObject *all_gather;    /* NULL without a shard */
     /* Guarded by the GIL, and so consistent in a forked child. */
-    size_t callers; /* the threads that hold the lock or are about to */
-    size_t forks;   /* how many forks had led to their process */
+    size_t callers;                  /* the threads that hold the lock or are about to */
+    size_t forks;                    /* how many forks had led to their process */
+    PyThreadState *gathering_thread; /* the one that is in all_gather, or NULL */
 } shared_sampler;
 
 /* An argument that Python names otherwise. A list of these ends with a zeroed one. */
@@ -92,8 +94,12 @@ void *call_allocate(call_scope *call, size_t count, size_t size);
 /* A function of nextok._frameworks, which knows what DLPack does not say about each framework. */
 PyObject *frameworks_function(call_scope *call, const char *name);
 
-/* Raises the exception that matches a library error. */
+/* Raises the exception that matches a library error. One that is set already, which only an
+ * all-gather can have left, becomes its cause. */
 bool check_error(nextok_error error);
+
+/* Clears the exception that is set, and returns a new reference to it. */
+PyObject *take_exception(void);
 
 /* Raises `type` with a PyUnicode_FromFormat message. */
 #define REFUSE(type, ...) (PyErr_Format(type, __VA_ARGS__), false)

@@ -75,4 +75,9 @@ bool read_sampler(call_scope *call, PyObject *handle);
 bool read_execution(PyObject *fallback_token, PyObject *backend, PyObject *threads,
                     nextok_config *config);
 
+/* ---- shard.c -------------------------------------------------------------------------------- */
+
+/* From a nextok._shards.Shard, whose all-gather `shared` then holds. */
+bool read_shard(PyObject *tuple, shared_sampler *shared, nextok_shard *shard);
+
 #endif

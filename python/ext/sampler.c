@@ -37,6 +37,7 @@ static void free_shared(shared_sampler *shared) {
     if (shared->lock) {
         PyThread_free_lock(shared->lock);
     }
+    Py_XDECREF(shared->all_gather);
     PyMem_Free(shared);
 }
 
@@ -44,46 +45,63 @@ static void free_handle(PyObject *handle) {
     free_shared(PyCapsule_GetPointer(handle, capsule_name));
 }
 
-static bool read_config(PyObject *args, nextok_config *config) {
+static bool read_capacity(PyObject *object, const char *name, int64_t *value) {
+    return object == Py_None || read_int64(object, name, value);
+}
+
+static bool read_config(PyObject *args, shared_sampler *shared, nextok_shard *storage,
+                        nextok_config *config) {
     PyObject *vocab_size = NULL;
     PyObject *slots = NULL;
     PyObject *max_history = NULL;
     PyObject *max_logit_bias = NULL;
     PyObject *max_stop_tokens = NULL;
+    PyObject *max_sequence_tokens = NULL;
     PyObject *fallback_token = NULL;
     PyObject *backend = NULL;
     PyObject *threads = NULL;
+    PyObject *shard = NULL;
     *config = nextok_default_config();
-    return PyArg_ParseTuple(args, "iOOOOOOOO", &config->device, &vocab_size, &slots, &max_history,
-                            &max_logit_bias, &max_stop_tokens, &fallback_token, &backend,
-                            &threads) &&
-           read_int64(vocab_size, "vocab_size", &config->vocab_size) &&
+    if (!PyArg_ParseTuple(args, "iOOOOOOOOOO", &config->device, &vocab_size, &slots, &max_history,
+                          &max_logit_bias, &max_stop_tokens, &max_sequence_tokens, &fallback_token,
+                          &backend, &threads, &shard)) {
+        return false;
+    }
+    config->shard = shard == Py_None ? NULL : storage;
+    return read_int64(vocab_size, "vocab_size", &config->vocab_size) &&
            read_int64(slots, "slots", &config->slots) &&
            read_int64(max_history, "max_history", &config->max_history) &&
-           (max_logit_bias == Py_None ||
-            read_int64(max_logit_bias, "max_logit_bias", &config->max_logit_bias)) &&
-           (max_stop_tokens == Py_None ||
-            read_int64(max_stop_tokens, "max_stop_tokens", &config->max_stop_tokens)) &&
-           read_execution(fallback_token, backend, threads, config);
+           read_capacity(max_logit_bias, "max_logit_bias", &config->max_logit_bias) &&
+           read_capacity(max_stop_tokens, "max_stop_tokens", &config->max_stop_tokens) &&
+           read_capacity(max_sequence_tokens, "max_sequence_tokens",
+                         &config->max_sequence_tokens) &&
+           read_execution(fallback_token, backend, threads, config) &&
+           (shard == Py_None || read_shard(shard, shared, storage));
+}
+
+static bool create_sampler(PyObject *args, shared_sampler *shared, size_t *bytes) {
+    nextok_config config;
+    nextok_shard shard;
+    if (!read_config(args, shared, &shard, &config) ||
+        !check_error(nextok_sampler_memory_size(&config, bytes))) {
+        return false;
+    }
+    shared->device = config.device;
+    PyThreadState *thread = PyEval_SaveThread();
+    const nextok_error error = nextok_sampler_create(&config, &shared->sampler);
+    PyEval_RestoreThread(thread);
+    return check_error(error);
 }
 
 static PyObject *py_create(PyObject *Py_UNUSED(module), PyObject *args) {
-    nextok_config config;
     size_t bytes = 0;
-    if (!read_config(args, &config) || !check_error(nextok_sampler_memory_size(&config, &bytes))) {
-        return NULL;
-    }
     shared_sampler *shared = PyMem_Calloc(1, sizeof *shared);
     if (!shared) {
         return PyErr_NoMemory();
     }
-    shared->device = config.device;
     shared->lock = PyThread_allocate_lock();
-    PyThreadState *thread = PyEval_SaveThread();
-    const nextok_error error = nextok_sampler_create(&config, &shared->sampler);
-    PyEval_RestoreThread(thread);
     PyObject *handle = NULL;
-    if (check_error(error)) {
+    if (create_sampler(args, shared, &bytes)) {
         handle = shared->lock ? PyCapsule_New(shared, capsule_name, free_handle) : PyErr_NoMemory();
     }
     if (!handle) {

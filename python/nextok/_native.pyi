@@ -3,6 +3,7 @@ from typing import Any, TypeAlias, type_check_only
 from nextok._frameworks import Array, Shape
 from nextok._params import Params
 from nextok._results import Result
+from nextok._shards import Shard
 from nextok._stateless import Settings
 
 VERSION: str
@@ -28,9 +29,11 @@ def create(
     max_history: int,
     max_logit_bias: int | None,
     max_stop_tokens: int | None,
+    max_sequence_tokens: int | None,
     fallback_token: int,
     backend: str | None,
     threads: int | None,
+    shard: Shard | None,
     /,
 ) -> tuple[Handle, str, int]: ...
 def start(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nextok import _frameworks, _native, _results
+from nextok import _frameworks, _native, _results, _shards
 from nextok._frameworks import Array
 from nextok._params import Params, as_tuple
 from nextok._results import Layout, Result, is_ready_for_sample, shape_of, step_layout
@@ -37,6 +37,11 @@ def _token_lists(lists: Array) -> Array:
     return tuple(lists) if isinstance(lists, Sequence) else lists
 
 
+def _layout(logits: Array, logits_rows: Array, slots: Array, tokens: int) -> Layout:
+    """Results that describe so many tokens, whatever the logits' width: a shard's is less."""
+    return step_layout(logits, logits_rows, None, slots)._replace(vocab_size=tokens)
+
+
 class Sampler:
     """Slots, each holding one request's parameters and history, and the step that draws from them.
 
@@ -53,6 +58,14 @@ class Sampler:
         fallback_token: What padding rows and failed rows give.
         max_logit_bias: How many biases a slot can hold; by default 1,024.
         max_stop_tokens: How many stop tokens a slot can hold; by default 256.
+        max_sequence_tokens: How long a slot's `dry_breakers` and `bad_words` can be together, with
+            a token for the end of each sequence; by default 32,768.
+        shard: (start, stop), if this rank's logits hold only those columns. Every rank of `group`
+            makes the same calls in the same order, this one included, and gets the same results.
+        group: The ranks that split the vocabulary: a torch.distributed ProcessGroup, or one axis
+            of a DeviceMesh.
+        collectives: The all-gathers of one draw: 1, 2 or 4. A request that needs more is refused.
+        max_rows: The most rows of logits in one call on a shard; by default four for each slot.
     """
 
     def __init__(
@@ -67,6 +80,11 @@ class Sampler:
         fallback_token: int = 0,
         max_logit_bias: int | None = None,
         max_stop_tokens: int | None = None,
+        max_sequence_tokens: int | None = None,
+        shard: tuple[int, int] | None = None,
+        group: object = None,
+        collectives: int = _shards.DEFAULT_COLLECTIVES,
+        max_rows: int | None = None,
     ) -> None:
         ordinal = _cuda_ordinal(device)
         self._handle, self._backend, self._memory_size = _native.create(
@@ -76,14 +94,19 @@ class Sampler:
             max_history,
             max_logit_bias,
             max_stop_tokens,
+            max_sequence_tokens,
             fallback_token,
             backend,
             threads,
+            _shards.describe(shard, group, collectives, max_rows, ordinal),
         )
         self._device = "cpu" if ordinal is None else f"cuda:{ordinal}"
         self._vocab_size = operator.index(vocab_size)
         self._slots = operator.index(slots)
         self._max_history = operator.index(max_history)
+        self._shard = None if shard is None else (int(shard[0]), int(shard[1]))
+        start, stop = self._shard or (0, self._vocab_size)
+        self._own_tokens = max(min(stop, self._vocab_size) - start, 0)
 
     @property
     def vocab_size(self) -> int:
@@ -103,6 +126,10 @@ class Sampler:
         return self._device
 
     @property
+    def shard(self) -> tuple[int, int] | None:
+        return self._shard
+
+    @property
     def backend(self) -> str:
         return self._backend
 
@@ -112,9 +139,11 @@ class Sampler:
         return self._memory_size
 
     def __repr__(self) -> str:
+        shard = "" if self.shard is None else f", shard={self.shard}"
         return (
             f"Sampler(vocab_size={self.vocab_size}, slots={self.slots}, "
-            f"max_history={self.max_history}, device={self.device!r}, backend={self.backend!r})"
+            f"max_history={self.max_history}, device={self.device!r}, "
+            f"backend={self.backend!r}{shard})"
         )
 
     def __reduce__(self) -> str:
@@ -213,7 +242,7 @@ class Sampler:
             return out
         return _results.collect(
             lambda result: _native.sample(self._handle, batch, logprobs_mode, result),
-            lambda: step_layout(logits, logits_rows, self._vocab_size, slots),
+            lambda: _layout(logits, logits_rows, slots, self._vocab_size),
             out,
             _results.SAMPLE_ARRAYS,
             logprobs,
@@ -237,13 +266,13 @@ class Sampler:
 
         Nothing is drawn or appended. `edits_only` stops before the temperature and the cuts. The
         result is a new float32 [rows, vocab_size] or else `out`, which may be the logits
-        themselves. `status` receives the rows' flags.
+        themselves. `status` receives the rows' flags. A shard gets its own columns.
         """
         batch = (logits, slots, mask, mask_rows, logits_rows, None, None)
         stage = "edited" if edits_only else "kept"
         return _results.collect_values(
             lambda values: _native.process(self._handle, batch, stage, values, status),
-            lambda: step_layout(logits, logits_rows, self._vocab_size, slots),
+            lambda: _layout(logits, logits_rows, slots, self._own_tokens),
             out,
         )
 

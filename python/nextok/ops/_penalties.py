@@ -40,6 +40,8 @@ class Penalties:
 
     Args:
         max_history: How many tokens of prompt + output a slot remembers; older ones drop out.
+        shard, group: As a `Sampler`'s. `apply` then takes the rank's own columns and makes one
+            small all-gather. Token ids stay global.
     """
 
     def __init__(
@@ -51,9 +53,19 @@ class Penalties:
         max_history: int = 131072,
         backend: str | None = None,
         threads: int | None = None,
+        shard: tuple[int, int] | None = None,
+        group: object = None,
     ) -> None:
         self._sampler = Sampler(
-            vocab_size, max_batch_size, max_history, device, backend=backend, threads=threads
+            vocab_size,
+            max_batch_size,
+            max_history,
+            device,
+            backend=backend,
+            threads=threads,
+            shard=shard,
+            group=group,
+            max_rows=None if shard is None else max_batch_size,
         )
         self._sampler.start_many(range(max_batch_size), _OFF)
         self._params = [_OFF] * max_batch_size
