@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
+
+from nextok import _from_generation_config, _from_llama_cpp, _from_openai
 
 
 class _FrozenDict(dict[int, float]):
@@ -136,6 +138,46 @@ class Params:
                 object.__setattr__(self, name, as_tuple(tokens, name, "a list of token ids"))
         for name in ("dry_breakers", "bad_words"):
             object.__setattr__(self, name, _frozen_sequences(getattr(self, name), name))
+
+    @classmethod
+    def from_openai(
+        cls,
+        body: Mapping[str, Any],
+        *,
+        tokenizer: Any = None,
+        eos_tokens: int | Iterable[int] | None = None,
+        convention: str = "vllm",
+    ) -> Self:
+        """Reads a body of OpenAI's completion APIs, with the fields that vLLM and SGLang add.
+
+        A null is as if it were absent, and keys that are not about sampling are ignored. A sampling
+        option that cannot be honoured raises `ValueError`, which names it.
+
+        Args:
+            tokenizer: A transformers tokenizer, for options that hold text.
+            eos_tokens: The model's end-of-sequence tokens; by default the tokenizer's.
+            convention: That of the server for which the request was written.
+        """
+        return cls(convention=convention, **_from_openai.read(body, tokenizer, eos_tokens))
+
+    @classmethod
+    def from_llama_cpp(
+        cls,
+        body: Mapping[str, Any],
+        *,
+        tokenizer: Any = None,
+        eos_tokens: int | Iterable[int] | None = None,
+    ) -> Self:
+        """Reads a body of llama.cpp's server, with its defaults. Otherwise as `from_openai`."""
+        return cls(**_from_llama_cpp.read(body, tokenizer, eos_tokens))
+
+    @classmethod
+    def from_generation_config(cls, config: Any, *, prompt_length: int | None = None) -> Self:
+        """Reads transformers' `GenerationConfig`, or a mapping like it, with its defaults.
+
+        `prompt_length` is needed for `min_length`. Refusals are as in `from_openai`.
+        """
+        return cls(**_from_generation_config.read(config, prompt_length))
 
 
 def _frozen_sequences(sequences: object, name: str) -> tuple[tuple[int, ...], ...]:
