@@ -20,7 +20,7 @@
  * On CUDA, `stream` is a cudaStream_t (NULL: the legacy default stream). Calls are ordered on it,
  * copy their host arguments before they return and do not wait for the device, except
  * nextok_sampler_history. Calls that take a batch, append and rewind can be captured in a graph
- * when their arrays are on the device; host scalars are captured by value.
+ * when their arrays are on the device; host scalars, but for append's token, are captured by value.
  *
  * SPDX-License-Identifier: Apache-2.0 */
 #ifndef NEXTOK_H
@@ -543,7 +543,8 @@ NEXTOK_API nextok_error nextok_process(const nextok_settings *settings, const ne
  * device of their first array. `config` is optional; its backend, threads and parallel_for apply.
  *
  * Logits are F32, F16 or BF16 [rows, vocab], or one row. Arithmetic is in f32, rounded once on
- * store. Unlike a step's edits it is not clamped, and NaNs and infinities pass through.
+ * store. Unlike a step's edits it is not clamped, and NaNs and infinities pass through. CUDA loads
+ * an operator's kernel when it is first used, which may wait for the device.
  *
  * A row index of -1 is padding, and is skipped. Any other that is out of range is an error in host
  * memory, and is skipped in device memory. */

@@ -13,7 +13,7 @@ target_compile_options(nextok_options INTERFACE
 
 add_library(nextok_objects OBJECT
   api/append.c api/backends.c api/bind.c api/call.c api/check.c api/history.c api/ledger.c
-  api/params.c api/requests.c api/rules.c api/sampler.c api/step.c
+  api/params.c api/requests.c api/rules.c api/sampler.c api/shard.c api/step.c
   host/platform.c host/pool.c host/rows.c
   ops/api.c
   reference/cuts.c reference/reference.c reference/tally.c

@@ -1,5 +1,7 @@
 #include "api/bind.h"
 
+#include "runtime/fp_modes.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -64,7 +66,9 @@ static bool rows_overlap(nt_axes axes, steps found, int64_t width) {
 
 static void take_value(nt_column *column, uint32_t types) {
     if (types & NT_TYPE(NEXTOK_F32)) {
+        const nt_fp_modes modes = nt_enter_default_modes();
         column->real = (double)nt_load_real(column->data, column->dtype);
+        nt_restore_modes(modes);
     } else {
         column->integer = nt_load_integer(column->data, column->dtype);
     }

@@ -13,14 +13,18 @@ static nextok_error bind_indexed(nt_call *call, const char *name, const nextok_a
 
 /* An index that is a host scalar can be refused; those in arrays give their row BAD_INPUT. */
 static nextok_error bind_index(nt_call *call, const char *name, const nextok_array *array,
-                               nt_axes axes, int64_t low, int64_t high, nt_column *column) {
-    const bool per_draft = call->job.form.task == NT_VERIFY && column == &call->job.mask_rows;
-    NT_TRY(nt_bind(&call->binder, name, array, NT_INTEGER_TYPES,
-                   NT_OPTIONAL | NT_HOST_TOO | (per_draft ? NT_SCALAR_TOO : NT_BROADCAST), axes,
-                   column));
+                               uint32_t kind, nt_axes axes, int64_t low, int64_t high,
+                               nt_column *column) {
+    NT_TRY(nt_bind(&call->binder, name, array, NT_INTEGER_TYPES, NT_OPTIONAL | NT_HOST_TOO | kind,
+                   axes, column));
     call->job.form.has_extras |= nt_given(column);
     const bool scalar = nt_given(column) && array->ndim == 0 && array->device == NEXTOK_CPU;
     return scalar ? nt_check_range(name, column->integer, low, high) : NEXTOK_OK;
+}
+
+static nextok_error check_columns(const nt_job *job, const char *name, const nt_column *column) {
+    return nt_check_width(name, column, job->vocab,
+                          job->vocab == job->ids ? "the vocab_size" : "the shard's tokens");
 }
 
 static nextok_error bind_append(nt_call *call) {
@@ -48,16 +52,17 @@ nextok_error nt_bind_batch(nt_call *call) {
     }
     NT_TRY(bind_indexed(call, "logits", &batch->logits, NT_LOGIT_TYPES, 0,
                         nt_present(&batch->logits_rows), &job->logits, &job->logits_count));
-    NT_TRY(nt_check_width("logits", &job->logits, job->vocab, "the vocab_size"));
+    NT_TRY(check_columns(job, "logits", &job->logits));
     NT_TRY(bind_indexed(call, "mask", &batch->mask, NT_WORD_TYPES, NT_OPTIONAL,
                         nt_present(&batch->mask_rows), &job->mask, &job->mask_count));
     NT_TRY(nt_check_width("mask", &job->mask, 1, "a word for every 32 tokens"));
-    NT_TRY(bind_index(call, "logits_rows", &batch->logits_rows, call->sources, 0,
+    NT_TRY(bind_index(call, "logits_rows", &batch->logits_rows, NT_BROADCAST, call->sources, 0,
                       job->logits_count - 1, &job->logits_rows));
-    NT_TRY(bind_index(call, "mask_rows", &batch->mask_rows, call->sources, -1, job->mask_count - 1,
-                      &job->mask_rows));
-    NT_TRY(bind_index(call, "positions", &batch->positions, call->requests, 0, INT64_MAX,
-                      &job->positions));
+    NT_TRY(bind_index(call, "mask_rows", &batch->mask_rows,
+                      job->form.task == NT_VERIFY ? NT_SCALAR_TOO : NT_BROADCAST, call->sources, -1,
+                      job->mask_count - 1, &job->mask_rows));
+    NT_TRY(bind_index(call, "positions", &batch->positions, NT_BROADCAST, call->requests, 0,
+                      INT64_MAX, &job->positions));
     return bind_append(call);
 }
 
@@ -132,7 +137,7 @@ nextok_error nt_bind_values(nt_call *call, nextok_stage stage, const nextok_arra
     job->form.stage = (uint8_t)stage;
     NT_TRY(nt_bind(&call->binder, "values", values, NT_LOGIT_TYPES, NT_OUTPUT | NT_VECTORS,
                    call->results, column));
-    NT_TRY(nt_check_width("values", column, job->vocab, "the vocab_size"));
+    NT_TRY(check_columns(job, "values", column));
     const bool in_place = column->data == job->logits.data && !nt_given(&job->logits_rows) &&
                           column->dtype == job->logits.dtype &&
                           column->outer_stride == job->logits.outer_stride &&
@@ -166,6 +171,7 @@ static nextok_error shape_drafts(nt_call *call, const nextok_drafts *given,
     }
     const int64_t most = ragged ? results->tokens.shape[1] - 1 : tokens->shape[1];
     NT_TRY(nt_check_range("the number of drafts a request", most, 0, NEXTOK_MAX_DRAFTS));
+    call->job.drafts.requests = (int32_t)requests;
     call->job.drafts.most = (int32_t)most;
     call->job.drafts.total = tokens->shape[0];
     call->results = (nt_axes){requests, most + 1};
@@ -201,7 +207,7 @@ nextok_error nt_bind_drafts(nt_call *call, const nextok_drafts *drafts,
                    &bound->parents));
     NT_TRY(nt_bind(binder, "draft_probs", &drafts->probs, NT_LOGIT_TYPES, NT_OPTIONAL | NT_VECTORS,
                    axes, &bound->probs));
-    NT_TRY(nt_check_width("draft_probs", &bound->probs, call->job.vocab, "the vocab_size"));
+    NT_TRY(check_columns(&call->job, "draft_probs", &bound->probs));
     NT_TRY(nt_bind(binder, "accepted", &drafts->accepted, NT_SIGNED_TYPES, output, call->requests,
                    &bound->accepted));
     return nt_bind(binder, "path", &drafts->path, NT_SIGNED_TYPES, output, paths, &bound->path);

@@ -15,7 +15,7 @@ typedef struct reader {
 } reader;
 
 static nextok_error read_bytes(reader from, void *to, const void *source, size_t size) {
-    return size ? from.runtime->platform->read(from.runtime->device, to, source, size, from.stream)
+    return size ? from.runtime->platform->copy(from.runtime->device, to, source, size, from.stream)
                 : NEXTOK_OK;
 }
 
@@ -35,6 +35,22 @@ static size_t list_bits(const uint32_t *bitmap, int32_t words, int32_t *tokens) 
     for (int32_t word = 0; word < words; word++) {
         for (uint32_t bits = bitmap[word]; bits; bits &= bits - 1) {
             tokens[count++] = word * NT_BLOCK + nt_lowest_bit(bits);
+        }
+    }
+    return count;
+}
+
+static int by_id(const void *a, const void *b) {
+    return *(const int32_t *)a - *(const int32_t *)b;
+}
+
+/* Lists ids as list_bits would: once each, in order. */
+static size_t list_distinct(const int32_t *ids, size_t length, int32_t *tokens) {
+    size_t count = 0;
+    qsort(memcpy(tokens, ids, length * sizeof *ids), length, sizeof *ids, by_id);
+    for (size_t i = 0; i < length; i++) {
+        if (count == 0 || tokens[i] != tokens[count - 1]) {
+            tokens[count++] = tokens[i];
         }
     }
     return count;
@@ -62,13 +78,12 @@ static nextok_error read_snapshot(reader from, const nt_slot *slot, const nt_sta
     params->seed = state->seed;
     params->logit_bias = params->logit_bias_count ? bias : NULL;
     params->stop_tokens = params->stop_token_count ? stops : NULL;
-    if (words > 0) {
-        params->allowed_token_count = list_bits(bitmap, words, allowed);
-        params->allowed_tokens = allowed;
-    } else { /* a shard's bitmap has its own tokens only, so the host kept the list */
-        params->allowed_tokens =
-            nt_copy_ids(params->allowed_tokens, params->allowed_token_count, &allowed);
-    }
+    /* A shard's bitmap has its own tokens only, so there the host has kept the list. */
+    params->allowed_token_count =
+        params->allowed_tokens
+            ? list_distinct(params->allowed_tokens, params->allowed_token_count, allowed)
+            : list_bits(bitmap, words, allowed);
+    params->allowed_tokens = params->allowed_token_count ? allowed : NULL;
     if (state->rules.shaping.steering) {
         *(state->rules.shaping.steering == NT_MIROSTAT ? &params->mirostat_mu
                                                        : &params->adaptive_average) =
@@ -100,7 +115,7 @@ nextok_error nextok_sampler_history(nextok_sampler *sampler, int64_t slot, nexto
                          slot);
     }
     const int32_t words =
-        state.rules.restricted && !sampler->shard ? NT_CEIL_DIV(sampler->vocab, NT_BLOCK) : 0;
+        state.rules.restricted && !nt_is_shard(sampler) ? NT_CEIL_DIV(sampler->vocab, NT_BLOCK) : 0;
     const size_t size =
         sizeof(snapshot) + params->logit_bias_count * sizeof(nextok_bias) +
         (params->stop_token_count + params->allowed_token_count + params->dry_breakers_length +

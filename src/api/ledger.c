@@ -57,7 +57,7 @@ nextok_error nt_prepare_entry(nextok_sampler *sampler, int64_t slot, const nexto
     if (uses_annex && !entry->annex) {
         NT_TRY(allocate_annex(sampler, entry));
     }
-    const size_t allowed = sampler->shard ? params->allowed_token_count : 0;
+    const size_t allowed = nt_is_shard(sampler) ? params->allowed_token_count : 0;
     const size_t size =
         sizeof *params +
         (params->dry_breakers_length + params->bad_words_length + allowed) * sizeof(int32_t);

@@ -3,6 +3,7 @@
 #include "api/ledger.h"
 #include "api/params.h"
 #include "api/rules.h"
+#include "api/shard.h"
 #include "runtime/fp_modes.h"
 
 #define HOST_CALL "slots are started, updated, forked and stopped between replays, not in them"
@@ -171,7 +172,7 @@ static nextok_error pack_ids(const nextok_sampler *sampler, packer *pack, const 
     return NEXTOK_OK;
 }
 
-static nextok_error pack_command(const nextok_sampler *sampler, packer *pack, const parts *given,
+static nextok_error pack_command(nextok_sampler *sampler, packer *pack, const parts *given,
                                  bool starts, nt_command *command) {
     const nextok_request *request = &given->request;
     const nextok_params *params = &given->params;
@@ -191,6 +192,9 @@ static nextok_error pack_command(const nextok_sampler *sampler, packer *pack, co
     if (starts) { /* absent lists are empty ones, which dropped tokens may have come before */
         command->prompt.dtype = NEXTOK_I32;
         command->output.dtype = NEXTOK_I32;
+    }
+    if (nt_is_shard(sampler)) {
+        NT_TRY(nt_check_shardable(&sampler->shard, &command->rules));
     }
     NT_TRY(nt_check_distinct_biases(params, pack->seen));
     command->bias =
@@ -212,7 +216,7 @@ static nextok_error pack_command(const nextok_sampler *sampler, packer *pack, co
         return NT_REFUSE("prompt and output have %" PRId64 " tokens, but max_history is %d", length,
                          sampler->slots.max_history);
     }
-    return starts && !params->has_seed ? nt_fresh_seed(&command->seed) : NEXTOK_OK;
+    return starts && !params->has_seed ? nt_seed_for_request(sampler, &command->seed) : NEXTOK_OK;
 }
 
 static nextok_error in_request(nextok_error error, size_t index, size_t count) {
@@ -330,7 +334,7 @@ nextok_error nextok_sampler_fork(nextok_sampler *sampler, int64_t source, int64_
     if (seed) {
         command.seed = *seed;
     } else {
-        NT_TRY(nt_fresh_seed(&command.seed));
+        NT_TRY(nt_seed_for_request(sampler, &command.seed));
     }
     const nt_ledger_entry *original = &sampler->entries[source];
     NT_TRY(nt_prepare_entry(sampler, destination, original->params, original->uses_annex));

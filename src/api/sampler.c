@@ -4,11 +4,14 @@
 
 #include "api/backends.h"
 #include "api/ledger.h"
+#include "api/shard.h"
 
 #define MAX_SLOTS ((int64_t)1 << 24)
 
-/* A sampler's one allocation on its device: the states, the workspace, then the bodies. */
+/* A sampler's one allocation on its device: the states, a shard's rounds, the workspace, then the
+ * bodies. */
 typedef struct layout {
+    size_t shard_at;
     size_t workspace_at;
     size_t bodies_at;
     size_t size;
@@ -56,8 +59,13 @@ static nextok_error plan_sampler(const nextok_config *given, nextok_sampler *sam
     nextok_config config = nextok_default_config();
     NT_TRY(nt_import("config", given, &config, sizeof config));
     NT_TRY(check_config(&config));
-    const nt_columns own = {0, (int32_t)config.vocab_size, 0};
+    nt_columns own = {0, (int32_t)config.vocab_size, 0};
+    nt_shard shard = {0};
+    if (config.shard) {
+        NT_TRY(nt_plan_shard(&config, &shard, &own));
+    }
     *sampler = (nextok_sampler){.slots = plan_slots(&config, own),
+                                .shard = shard,
                                 .max_sequence_tokens = (int32_t)config.max_sequence_tokens,
                                 .vocab = (int32_t)config.vocab_size,
                                 .fallback_token = (int32_t)config.fallback_token,
@@ -68,7 +76,8 @@ static nextok_error plan_sampler(const nextok_config *given, nextok_sampler *sam
     const size_t slots = (size_t)config.slots;
     const size_t workspace =
         runtime->platform->workspace_size(runtime, sampler->vocab, sampler->slots.count);
-    memory->workspace_at = NT_ROUND_UP(slots * sizeof(nt_state), 256);
+    memory->shard_at = NT_ROUND_UP(slots * sizeof(nt_state), 256);
+    memory->workspace_at = memory->shard_at + nt_shard_memory(&shard);
     memory->bodies_at = memory->workspace_at + NT_ROUND_UP(workspace, 256);
     memory->size = memory->bodies_at + slots * sampler->slots.body_size;
     return NEXTOK_OK;
@@ -101,6 +110,12 @@ nextok_error nextok_sampler_create(const nextok_config *config, nextok_sampler *
     made->slots.states = base;
     made->runtime.workspace = (char *)base + memory.workspace_at;
     made->slots.bodies = (char *)base + memory.bodies_at;
+    made->shard.memory = (char *)base + memory.shard_at;
+    const nextok_error error = nt_is_shard(made) ? nt_join_ranks(made) : NEXTOK_OK;
+    if (error) {
+        nextok_sampler_destroy(made);
+        return error;
+    }
     *sampler = made;
     return NEXTOK_OK;
 }

@@ -14,6 +14,15 @@ typedef struct nt_ledger_entry {
     bool named; /* false between calls; finds a slot that one call names twice */
 } nt_ledger_entry;
 
+/* See api/shard.h. */
+typedef struct nt_shard {
+    nextok_shard given; /* no ranks unless the sampler is a shard */
+    char *memory;       /* on the device */
+    uint64_t entropy;   /* rank 0's, from which seeds are made */
+    uint64_t seeds_made;
+    int32_t count_halves;
+} nt_shard;
+
 struct nextok_sampler {
     nt_runtime runtime;
     nt_slots slots; /* on the device */
@@ -22,9 +31,13 @@ struct nextok_sampler {
     int32_t max_logit_bias;
     int32_t max_stop_tokens;
     int32_t max_sequence_tokens;
-    struct nt_shard *shard; /* NULL unless it is one */
+    nt_shard shard;
     nt_ledger_entry entries[];
 };
+
+static inline bool nt_is_shard(const nextok_sampler *sampler) {
+    return sampler->shard.given.ranks > 0;
+}
 
 /* Refuses a slot that is out of range or, with `running`, not started. */
 nextok_error nt_check_slot(const nextok_sampler *sampler, const char *name, int64_t slot,

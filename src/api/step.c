@@ -1,7 +1,7 @@
 /* The calls that read logits: sample, score, process and verify, with a sampler or without. */
 #include "api/backends.h"
 #include "api/call.h"
-#include "api/sampler.h"
+#include "api/shard.h"
 #include "runtime/fp_modes.h"
 
 /* A call's arguments as they were passed. Those that its task lacks are NULL. */
@@ -26,7 +26,8 @@ static nextok_error begin_with_slots(nt_call *call, const nextok_sampler *sample
     nt_job *job = &call->job;
     job->form.has_slots = true;
     job->slots = sampler->slots;
-    job->vocab = sampler->vocab;
+    job->vocab = sampler->slots.own.stop - sampler->slots.own.start;
+    job->ids = sampler->vocab;
     job->fallback_token = sampler->fallback_token;
     call->requests = nt_one_axis(length_of(&call->batch.slots));
     nt_begin_binding(&call->binder, &sampler->runtime, call->batch.stream);
@@ -42,6 +43,9 @@ static nextok_error begin_without_slots(nt_call *call, const nextok_settings *se
     if (settings->config) {
         NT_TRY(nt_import("config", settings->config, &config, sizeof config));
     }
+    if (config.shard) {
+        return NT_REFUSE("config.shard is given, but only a sampler takes it");
+    }
     if (nt_present(&call->batch.slots)) {
         return NT_REFUSE("slots is given, but only a sampler's calls take it");
     }
@@ -56,6 +60,7 @@ static nextok_error begin_without_slots(nt_call *call, const nextok_settings *se
     NT_TRY(nt_check_range("fallback_token", config.fallback_token, 0, vocab - 1));
     NT_TRY(nt_choose_runtime(&config, logits->device, runtime));
     call->job.vocab = (int32_t)vocab;
+    call->job.ids = (int32_t)vocab;
     call->job.fallback_token = (int32_t)config.fallback_token;
     call->job.linear = settings->from_probabilities != 0;
     if (nt_present(&call->batch.logits_rows)) {
@@ -116,6 +121,9 @@ NT_OUTLINE nextok_error check_and_run(const arguments *given) {
     }
     if (call.job.requests == 0) {
         return NEXTOK_OK;
+    }
+    if (given->sampler && nt_is_shard(given->sampler)) {
+        return nt_run_on_shard(given->sampler, &call);
     }
     const nt_runtime *runtime = call.binder.runtime;
     nt_staging staging;

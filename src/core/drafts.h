@@ -63,8 +63,8 @@ NT_INLINE int64_t nt_drafts_before(const nt_drafts *drafts, int32_t request) {
  */
 NT_OUTLINE nt_tree nt_read_ragged_tree(const nt_job *job, int32_t request) {
     const nt_drafts *drafts = &job->drafts;
-    bool bad = nt_integer(&drafts->ends, nt_row_at(job->requests - 1, 0)) != drafts->total;
-    NT_TEAM_FOR(other, job->requests) {
+    bool bad = nt_drafts_before(drafts, drafts->requests) != drafts->total;
+    NT_TEAM_FOR(other, drafts->requests) {
         bad |= nt_integer(&drafts->ends, nt_row_at(other, 0)) < nt_drafts_before(drafts, other);
     }
     nt_tree tree = {nt_drafts_before(drafts, request), request, -1};
@@ -81,11 +81,54 @@ NT_INLINE nt_tree nt_read_tree(const nt_job *job, int32_t request) {
     bool bad = false;
     NT_TEAM_FOR(node, tree.count) {
         const int64_t token = nt_draft_token(drafts, tree, node);
-        bad |= token >= job->vocab ||
+        bad |= token >= job->ids ||
                (token >= 0 && nt_given(&drafts->parents) && !nt_is_rooted(drafts, tree, node));
     }
     tree.count = nt_team_any(bad) ? -1 : tree.count;
     return tree;
+}
+
+/* How many drafts in a row a request can accept. A shard decides all its rows at once, each
+ * assuming the drafts before it, and what an annex holds cannot be assumed. */
+NT_INLINE int32_t nt_deepest_draft(const nt_job *job, const nt_row *row) {
+    if (!job->form.ranks) {
+        return NEXTOK_MAX_DRAFTS;
+    }
+    return row->state.rules.uses_annex ? 0 : NT_MAX_ASSUMED;
+}
+
+NT_INLINE int32_t nt_pending_id(const nt_slot *slot, int32_t token) {
+    return nt_owns(slot->notes.own, token) ? token - slot->notes.own.origin : INT32_MIN;
+}
+
+/* For the team. Moves the row's copy of the state past `depth` drafts, whose ids are its first
+ * pending tokens, and notes what they add to the counts and push out of them. */
+NT_INLINE void nt_assume_drafts(nt_row *row, const nt_slot *slot, int32_t depth) {
+    const int64_t position = row->state.position;
+    const int64_t was_counted = nt_first_counted(&row->state);
+    const bool counts = row->state.rules.editing.counts_output;
+    nt_team_sync();
+    if (nt_team_leader()) {
+        nt_set_position(slot, &row->state, position + depth);
+    }
+    nt_team_sync();
+    const int32_t left = counts ? (int32_t)(nt_first_counted(&row->state) - was_counted) : 0;
+    NT_TEAM_FOR(i, left) {
+        const int64_t index = was_counted + i;
+        const int32_t token =
+            index < position ? *nt_history_at(slot, index) : row->pending[index - position].token;
+        const nt_pending leaving = {nt_pending_id(slot, token), (int16_t)(index < 0 ? -1 : 0),
+                                    (int16_t)(index < 0 ? 0 : -1)};
+        row->pending[depth + i] = leaving;
+    }
+    nt_team_sync();
+    NT_TEAM_FOR(i, depth) {
+        const nt_pending coming = {nt_pending_id(slot, row->pending[i].token), 0, 1};
+        row->pending[i] = coming;
+    }
+    if (nt_team_leader()) {
+        row->pending_count = counts ? depth + left : 0;
+    }
 }
 
 /* The first draft that follows `parent` and is `token`, or NT_NO_NODE. */

@@ -3,6 +3,7 @@
 #define NT_CORE_JOB_H
 
 #include "core/row.h"
+#include "core/sharding.h"
 #include "core/slot_ops.h"
 
 typedef enum nt_task { NT_SAMPLE, NT_SCORE, NT_PROCESS, NT_VERIFY } nt_task;
@@ -21,6 +22,7 @@ typedef struct nt_settings {
 typedef struct nt_drafts {
     nt_column tokens, ends, parents, probs;
     nt_column accepted, path;
+    int32_t requests;
     int32_t most;  /* drafts in one request */
     int64_t total; /* drafts in a ragged call */
 } nt_drafts;
@@ -38,18 +40,25 @@ typedef struct nt_form {
     uint8_t logprobs_mode;
     uint8_t stage;
     bool has_slots;
-    bool has_extras;     /* any of logits_rows, mask_rows, positions and append */
+    bool has_extras;     /* any of logits_rows, mask_rows, positions and append, or a shard */
     bool wants_logprobs; /* any of logprob, rank, top_tokens and entropy */
     bool wants_raw;      /* and they are of the raw logits */
     bool wants_kept;
     bool tests_drafts; /* against their probabilities */
+    int32_t ranks;     /* that share each row; 0 unless the sampler is a shard */
 } nt_form;
+
+/* Whether a job needs the kept set itself, and not just a draw from it. */
+NT_INLINE bool nt_needs_kept_set(nt_form form) {
+    return form.task == NT_PROCESS || form.wants_kept || form.tests_drafts ||
+           (form.wants_logprobs && form.logprobs_mode == NEXTOK_LOGPROBS_PROCESSED);
+}
 
 /* On CUDA this is the kernel's argument. What every step reads comes first, to share cache lines.
  */
 typedef struct nt_job {
     nt_form form;
-    int32_t vocab;
+    int32_t vocab;    /* the tokens of a row that the back end reads: on a shard, its body */
     int32_t requests; /* the units of work: rows, except in verify */
     int32_t fallback_token;
     bool linear;
@@ -62,6 +71,8 @@ typedef struct nt_job {
     nt_column scored; /* the tokens of a score call */
     nt_outputs outputs;
     nt_drafts drafts;
+    int32_t ids; /* the whole vocabulary */
+    nt_sharding sharding;
 } nt_job;
 
 /* Where a row's inputs and outputs are. They differ only in verify. */
@@ -132,6 +143,30 @@ NT_INLINE uint32_t nt_admit_slot(const nt_job *job, int64_t id, nt_row *row) {
     return nt_phase_status(state->phase);
 }
 
+/* How many columns of logits or values are the job's. */
+NT_INLINE int32_t nt_column_count(const nt_job *job) {
+    return job->form.ranks ? job->slots.own.stop - job->slots.own.start : job->vocab;
+}
+
+/* On a shard, each row of logits has a message. */
+NT_INLINE int32_t nt_message_of(const nt_job *job, nt_at source) {
+    return (int32_t)source.outer * (nt_given(&job->drafts.ends) ? 1 : job->drafts.most + 1) +
+           source.inner;
+}
+
+/* Makes a shard's row begin at its origin. */
+NT_INLINE void nt_admit_shard(const nt_job *job, nt_at source, nt_row *row) {
+    const nt_columns own = job->slots.own;
+    row->message = nt_message_of(job, source);
+    row->origin = own.origin;
+    if (own.origin > own.start) {
+        row->logits = (const char *)row->logits +
+                      (ptrdiff_t)(own.origin - own.start) * nt_element_size(row->dtype);
+    }
+    row->mask = row->mask ? row->mask + own.origin / NT_BLOCK : NULL;
+    row->mask_words -= own.origin / NT_BLOCK;
+}
+
 /* Applies the optional index and position arrays. False if one holds a bad value. */
 NT_OUTLINE bool nt_admit_extras(const nt_job *job, nt_place place, nt_row *row) {
     row->appends = nt_row_appends(job, place.request);
@@ -148,6 +183,9 @@ NT_OUTLINE bool nt_admit_extras(const nt_job *job, nt_place place, nt_row *row) 
             return false;
         }
         row->mask = index < 0 ? NULL : (const uint32_t *)nt_entry(&job->mask, nt_row_at(index, 0));
+    }
+    if (job->form.ranks) {
+        nt_admit_shard(job, place.source, row);
     }
     if (nt_given(&job->positions)) {
         const int64_t position = nt_integer(&job->positions, place.request);

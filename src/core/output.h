@@ -27,6 +27,17 @@ NT_INLINE void nt_blank_top(const nt_outputs *outputs, nt_at at, int32_t first) 
     }
 }
 
+/* Fills the row's top entries from `count` ranked keys. */
+NT_INLINE void nt_put_top(const nt_outputs *outputs, nt_at at, const nt_key *keys, int32_t count,
+                          nt_softmax softmax) {
+    const int32_t shown = NT_MIN(count, outputs->top_tokens.width);
+    NT_CREW_FOR(i, shown) {
+        nt_put_integer(&outputs->top_tokens, at, i, nt_key_token(keys[i]));
+        nt_put_real(&outputs->top_logprobs, at, i, nt_logprob(softmax, nt_key_value(keys[i])));
+    }
+    nt_blank_top(outputs, at, shown);
+}
+
 /* Zeroes the row's kept mask from word `first` on. */
 NT_INLINE void nt_blank_kept_mask(const nt_outputs *outputs, nt_at at, int32_t first) {
     NT_CREW_FOR(i, outputs->kept_mask.width - first) {
@@ -45,7 +56,7 @@ NT_OUTLINE void nt_blank_outputs(const nt_job *job, nt_at at) {
     }
     nt_blank_top(outputs, at, 0);
     nt_blank_kept_mask(outputs, at, 0);
-    NT_CREW_FOR(token, job->form.task == NT_PROCESS ? job->vocab : 0) {
+    NT_CREW_FOR(token, job->form.task == NT_PROCESS ? nt_column_count(job) : 0) {
         nt_store_element(nt_entry(&outputs->values, at), outputs->values.dtype, token,
                          job->form.stage == NEXTOK_STAGE_PROBABILITIES ? 0.0F : -INFINITY);
     }

@@ -73,6 +73,14 @@ NT_INLINE bool nt_beats(nt_entrant a, nt_entrant b) {
     return a.noise != b.noise ? a.noise < b.noise : nt_key_token(a.key) < nt_key_token(b.key);
 }
 
+/* An integer that orders as scores do. */
+NT_INLINE uint64_t nt_score_order(double score) {
+    int64_t bits;
+    score += 0.0;
+    memcpy(&bits, &score, sizeof bits);
+    return (uint64_t)(bits ^ (bits >> 63 | INT64_MIN));
+}
+
 /* An estimate of the best score that values up to `bound` can reach with luck up to `luck`. */
 NT_INLINE float nt_score_ceiling(const nt_race *race, float bound, float luck) {
     return race->linear ? nt_log_chord(bound) + 0.06F + luck

@@ -22,6 +22,16 @@ typedef struct nt_work nt_work;
 NT_INLINE nt_verdict nt_decide(nt_work *work, nt_row *row, const nt_job *job, nt_form form,
                                nt_at result, int32_t proposal);
 
+/* Defined by shard/round.h: nt_decide for the last job of a call on a shard, and a row of any
+ * other, which it tells by returning true. */
+#ifdef NT_WHOLE_ROWS_ONLY
+#define NT_ON_SHARD(form, call, otherwise) (otherwise)
+#else
+#define NT_ON_SHARD(form, call, otherwise) (NT_RARELY((form).ranks) ? (call) : (otherwise))
+NT_OUTLINE nt_verdict nt_decide_on_shard(nt_work *work, const nt_job *job, nt_at result);
+NT_OUTLINE bool nt_run_round(nt_work *work, const nt_job *job, nt_at at);
+#endif
+
 /* Defined by the back end: a hint that these logits may be the next to be read. */
 NT_INLINE void nt_expect_logits(const nt_job *job, nt_at source);
 
@@ -31,7 +41,8 @@ NT_INLINE nt_verdict nt_run_row(nt_work *work, nt_row *row, const nt_job *job, n
     nt_verdict verdict = {-1, 0};
     nt_team_sync();
     if (row->runs) {
-        verdict = nt_decide(work, row, job, form, result, proposal);
+        verdict = NT_ON_SHARD(form, nt_decide_on_shard(work, job, result),
+                              nt_decide(work, row, job, form, result, proposal));
     }
     verdict.status |= row->status;
     if (NT_RARELY(verdict.token < 0)) {
@@ -95,9 +106,10 @@ NT_INLINE bool nt_is_stop_token(const nt_row *row, int32_t token) {
 /* Moves on to the row after the draft that `token` accepts. False if the request ends here. */
 NT_INLINE bool nt_follow_draft(const nt_job *job, const nt_row *row, nt_walk *walk, int32_t token) {
     const nt_drafts *drafts = &job->drafts;
-    const int32_t node =
-        token < 0 ? NT_NO_NODE : nt_find_child(drafts, walk->tree, walk->node, token);
     const int32_t depth = walk->place.result.inner;
+    const int32_t node = token < 0 || depth == nt_deepest_draft(job, row)
+                             ? NT_NO_NODE
+                             : nt_find_child(drafts, walk->tree, walk->node, token);
     if (node != NT_NO_NODE && nt_crew_leader()) {
         nt_put_integer(&drafts->path, walk->place.result, 0, node);
     }
@@ -163,6 +175,9 @@ NT_INLINE void nt_run_request(nt_work *work, nt_row *row, const nt_job *job, nt_
     const nt_at at = NT_RARELY(form.inner > 1)
                          ? nt_row_at(request / form.inner, request % form.inner)
                          : nt_row_at(request, 0);
+    if (NT_ON_SHARD(form, nt_run_round(work, job, at), false)) {
+        return;
+    }
     uint32_t status = 0;
     if (NT_RARELY(form.task == NT_VERIFY)) {
         status = nt_verify_request(work, row, job, request, slot_id, repeated);

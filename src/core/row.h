@@ -27,11 +27,12 @@ typedef struct nt_row {
     nt_adaptation adaptation;
     float next_feedback; /* the slot's, if it steers and the row's token is appended */
     int32_t origin;      /* the global id of the row's token 0 */
+    int32_t message;     /* on a shard, the row's place in each round */
     int32_t dtype;
     int32_t vocab;
-    int32_t mask_words;
-    uint32_t status; /* the flags that are known before the logits are read */
-    bool runs;       /* false in padding rows and refused rows */
+    int32_t mask_words; /* negative if the mask ends before the origin */
+    uint32_t status;    /* the flags that are known before the logits are read */
+    bool runs;          /* false in padding rows and refused rows */
     bool appends;
     bool linear;           /* the values are probabilities */
     int32_t pending_count; /* 0 unless the back end runs a request's rows at once */
@@ -58,6 +59,14 @@ NT_INLINE nt_view nt_full_view(const nt_row *row) {
 
 NT_INLINE nt_view nt_infinite_view(nt_view view) {
     return (view | NT_VIEW_INFINITE) & ~NT_VIEW_EDITS;
+}
+
+/* The view to try after one that met the flags `found`; the same one if it will do. */
+NT_INLINE nt_view nt_next_view(nt_view view, uint32_t found, bool has_token) {
+    if ((found & NEXTOK_STATUS_INF) && !(view & NT_VIEW_INFINITE)) {
+        return nt_infinite_view(view);
+    }
+    return has_token ? view : view & ~NT_VIEW_NO_STOPS;
 }
 
 NT_INLINE int32_t nt_block_count(const nt_row *row) {

@@ -7,6 +7,7 @@
 #include "cpu/search.h"
 #include "cpu/summarise.h"
 #include "cpu/write.h"
+#include "shard/round.h"
 #include "step/step.h"
 
 static int32_t group_count(int32_t vocab) {
@@ -24,6 +25,7 @@ static void run_request(const nt_job *job, int32_t request, int64_t slot_id, boo
     nt_lanes *arrays = scratch;
     nt_work *work = (nt_work *)(arrays + 4 * groups);
     work->groups = (int32_t)groups;
+    work->raw_summary = NULL;
     work->bounds = arrays;
     work->raw_bounds = arrays + groups;
     work->spare = arrays + 2 * groups;

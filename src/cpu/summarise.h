@@ -97,7 +97,7 @@ NT_INLINE const uint32_t *nt_allowed_words(nt_work *work, nt_view view) {
         return row->mask ? row->mask : row->allowed;
     }
     uint32_t *words = (uint32_t *)work->picked;
-    const int32_t masked = NT_MIN(row->mask_words, blocks);
+    const int32_t masked = NT_MAX(NT_MIN(row->mask_words, blocks), 0);
     for (int32_t block = 0; block < masked; block++) {
         words[block] = nt_allowed_word(row, view, block);
     }

@@ -7,39 +7,12 @@
 
 #include "cuda/primitives.cuh"
 
+#include "shard/round.h"
 #include "step/step.h"
 
 /* Until the chain is settled, a row's entry in the tokens also holds its status, and whether it
  * failed. */
 #define NT_PACKED_FAILURE (1 << 30)
-
-/* Moves the row's copy of the state past `depth` drafts, of which lane i has the i-th, and notes
- * what they add to the counts and push out of them. */
-NT_INLINE void nt_assume_drafts(nt_row *row, const nt_slot *slot, int32_t depth, int32_t draft) {
-    const int32_t lane = nt_team_rank();
-    const int64_t position = row->state.position;
-    const int64_t leaving = nt_first_counted(&row->state) + lane;
-    const bool counts = row->state.rules.editing.counts_output;
-    __syncwarp();
-    if (nt_team_leader()) {
-        nt_set_position(slot, &row->state, position + depth);
-    }
-    __syncwarp();
-    const int32_t of_draft = __shfl_sync(NT_ALL_LANES, draft, (int32_t)(leaving - position));
-    const bool leaves = counts && leaving < nt_first_counted(&row->state);
-    const int32_t left = nt_team_count(leaves);
-    if (lane < depth) {
-        row->pending[lane] = {draft, 0, 1};
-    }
-    if (leaves) {
-        const int32_t token = leaving < position ? *nt_history_at(slot, leaving) : of_draft;
-        row->pending[depth + lane] = {token, (int16_t)(leaving < 0 ? -1 : 0),
-                                      (int16_t)(leaving < 0 ? 0 : -1)};
-    }
-    if (nt_team_leader()) {
-        row->pending_count = counts ? depth + left : 0;
-    }
-}
 
 /* Appends `count` tokens, of which lane i has the i-th. */
 NT_INLINE void nt_push_lanes(nt_row *row, const nt_slot *slot, int32_t count, int32_t token) {
@@ -111,7 +84,10 @@ NT_INLINE int32_t nt_run_assumed_row(nt_work *work, const nt_job *job, nt_tree t
                             nt_row_at(tree.request, depth)};
     const nt_slot slot = nt_slot_at(&job->slots, slot_id);
     const int32_t tested = job->form.tests_drafts ? __shfl_sync(NT_ALL_LANES, draft, depth) : -1;
-    nt_assume_drafts(row, &slot, depth, draft);
+    if (nt_team_rank() < depth) {
+        row->pending[nt_team_rank()].token = draft;
+    }
+    nt_assume_drafts(row, &slot, depth);
     if (nt_team_leader()) {
         nt_admit(job, job->form, &place, slot_id, false, row);
         row->appends = false;

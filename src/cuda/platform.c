@@ -52,16 +52,15 @@ static void release(int32_t device, void *memory) {
     }
 }
 
-static nextok_error read_memory(int32_t device, void *to, const void *from, size_t size,
-                                void *stream) {
+static nextok_error copy(int32_t device, void *to, const void *from, size_t size, void *stream) {
     int previous = 0;
     NT_TRY(nt_enter_device(device, &previous));
     const enum cudaStreamCaptureMode mode = nt_relax_capture();
-    cudaError_t result = cudaMemcpyAsync(to, from, size, cudaMemcpyDeviceToHost, stream);
+    cudaError_t result = cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, stream);
     result = result ? result : cudaStreamSynchronize(stream);
     nt_restore_capture(mode);
     nt_leave_device(device, previous);
-    return nt_cuda_result(result, "read the slot");
+    return nt_cuda_result(result, "copy between the host and the device");
 }
 
 /* The default stream counts as capturing while a stream that it waits for does. */
@@ -94,7 +93,9 @@ typedef struct launch {
 } launch;
 
 static nextok_error end_launch(const launch *current, cudaError_t result) {
-    nt_return_buffer_after(current->staging, current->stream);
+    if (!current->staging->held) {
+        nt_return_buffer_after(current->staging, current->stream);
+    }
     nt_leave_device(current->device, current->previous);
     return nt_cuda_result(result, "start the work on the stream");
 }
@@ -104,10 +105,13 @@ static nextok_error begin_launch(launch *current, const nt_runtime *runtime, nt_
     *current = (launch){runtime->device, 0, staging, stream};
     const nextok_error error = nt_enter_device(current->device, &current->previous);
     if (error) {
-        nt_return_buffer(staging);
+        if (!staging->held) {
+            nt_return_buffer(staging);
+        }
         return error;
     }
-    const cudaError_t sent = nt_send_buffer(staging, current->stream);
+    const cudaError_t sent = staging->sent ? cudaSuccess : nt_send_buffer(staging, current->stream);
+    staging->sent = true;
     return sent ? end_launch(current, sent) : NEXTOK_OK;
 }
 
@@ -115,7 +119,9 @@ static nextok_error run_job(const nt_runtime *runtime, const nt_job *job, nt_sta
                             void *stream) {
     launch current;
     NT_TRY(begin_launch(&current, runtime, staging, stream));
-    return end_launch(&current, nt_launch_job(nt_limits_of(runtime->device), job, current.stream));
+    const nt_device_limits *limits = nt_limits_of(runtime->device);
+    return end_launch(&current,
+                      job->requests ? nt_launch_job(limits, job, current.stream) : cudaSuccess);
 }
 
 static nextok_error run_history_job(const nt_runtime *runtime, const nt_history_job *job,
@@ -133,6 +139,6 @@ static nextok_error run_commands(const nt_runtime *runtime, const nt_slots *slot
     return end_launch(&current, nt_launch_commands(slots, vocab, commands, count, current.stream));
 }
 
-const nt_platform nt_cuda_platform = {workspace_size,  allocate,    release,          read_memory,
+const nt_platform nt_cuda_platform = {workspace_size,  allocate,    release,          copy,
                                       capturing,       stage,       nt_return_buffer, run_job,
                                       run_history_job, run_commands};

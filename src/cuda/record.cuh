@@ -24,9 +24,8 @@ typedef enum nt_rule {
 
 /* `first` orders as the score does, `tiebreak` against the noise, and `second` is the key. */
 NT_INLINE nt_record nt_record_of(nt_entrant entrant) {
-    const int64_t bits = __double_as_longlong(entrant.score + 0.0);
-    const uint64_t order = (uint64_t)(bits ^ (bits >> 63 | INT64_MIN));
-    return {entrant.key ? order : 0, entrant.key, ~nt_float_bits(entrant.noise), 0, 0};
+    return {entrant.key ? nt_score_order(entrant.score) : 0, entrant.key,
+            ~nt_float_bits(entrant.noise), 0, 0};
 }
 
 NT_INLINE double nt_record_score(nt_record record) {

@@ -108,7 +108,8 @@ nextok_error nt_take_buffer(int32_t device, size_t size, nt_staging *staging) {
     if (!result) {
         buffer *entry = queue->first;
         queue->first = entry->next;
-        *staging = (nt_staging){entry->host, entry->device, size, entry};
+        *staging = (nt_staging){
+            .host = entry->host, .device = entry->device, .size = size, .owner = entry};
     }
     nt_restore_capture(mode);
     pthread_mutex_unlock(&mutex);
@@ -124,7 +125,10 @@ cudaError_t nt_send_buffer(const nt_staging *staging, cudaStream_t stream) {
 void nt_return_buffer_after(nt_staging *staging, cudaStream_t stream) {
     buffer *entry = staging->owner;
     if (entry) {
-        (void)cudaEventRecord(entry->done, stream); /* if this fails, so did the copy */
+        if (cudaEventRecord(entry->done, stream)) {
+            /* The stream is another device's, or broken. The copy may still be on it. */
+            (void)cudaStreamSynchronize(stream);
+        }
         pthread_mutex_lock(&mutex);
         put_last(entry);
         pthread_mutex_unlock(&mutex);

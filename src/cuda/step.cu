@@ -117,7 +117,7 @@ NT_INLINE void redirect_early_pass(nt_work *work, const nt_job *job, int64_t id)
 #define PLAIN_FORM                                                                                 \
     {                                                                                              \
         NT_SAMPLE, 1, NEXTOK_LOGPROBS_RAW, NEXTOK_STAGE_KEPT, true, false, false, false, false,    \
-            false                                                                                  \
+            false, 0                                                                               \
     }
 
 /* What the host has worked out for the kernel. */
@@ -157,7 +157,7 @@ static __global__ void __launch_bounds__(NT_THREADS, TEAMS_PER_PROCESSOR)
 #endif
     if (plan.streams_early) {
         start_early(&work, &job, at);
-    } else if (job.form.task != NT_VERIFY && !nt_given(&job.logits_rows)) {
+    } else if (job.form.task != NT_VERIFY && !nt_given(&job.logits_rows) && !job.form.ranks) {
         prefetch_tiles(&job, nt_entry(&job.logits, at), NT_WORKER_WARPS);
     }
     const int64_t id = job.form.has_slots ? nt_integer(&job.slot_ids, nt_row_at(request, 0)) : -1;
@@ -197,9 +197,9 @@ static int32_t lay_out_summary(const nt_job *job, int32_t teams, int32_t budget,
     }
 }
 
-/* The largest crews of which all run at once. */
+/* The largest crews of which all run at once. A shard's rounds are written for one team. */
 static int32_t choose_teams(const nt_device_limits *limits, const nt_job *job, int32_t crews) {
-    int32_t log2 = NT_MAX_CREW_LOG2;
+    int32_t log2 = job->form.ranks ? 0 : NT_MAX_CREW_LOG2;
     while (log2 > 0 && (crews > limits->resident_crews[log2] ||
                         job->vocab < (FEWEST_TILES * NT_TILE << log2))) {
         log2--;
@@ -226,13 +226,13 @@ static launch_plan plan_launch(const nt_job *job) {
     const bool verifies = job->form.task == NT_VERIFY;
     launch_plan plan = {};
     plan.plain = memcmp(&job->form, &plain, sizeof plain) == 0;
-    plan.chains = verifies && drafts->parents.dtype == NEXTOK_ABSENT &&
+    plan.chains = verifies && !job->form.ranks && drafts->parents.dtype == NEXTOK_ABSENT &&
                   drafts->most <= NT_MAX_ASSUMED &&
                   job->requests <= INT32_MAX / (NT_MAX_ASSUMED + 1);
     plan.inner = plan.chains ? drafts->most + 1 : job->form.inner;
     plan.streams_early = (!verifies || (plan.chains && drafts->ends.dtype == NEXTOK_ABSENT)) &&
                          job->logits_rows.dtype == NEXTOK_ABSENT &&
-                         job->mask_rows.dtype == NEXTOK_ABSENT;
+                         job->mask_rows.dtype == NEXTOK_ABSENT && !job->form.ranks;
     return plan;
 }
 

@@ -43,8 +43,7 @@ static void release(int32_t device, void *memory) {
     free(memory);
 }
 
-static nextok_error read_memory(int32_t device, void *to, const void *from, size_t size,
-                                void *stream) {
+static nextok_error copy(int32_t device, void *to, const void *from, size_t size, void *stream) {
     (void)device;
     (void)stream;
     memcpy(to, from, size);
@@ -109,6 +108,8 @@ static nextok_error run_job(const nt_runtime *runtime, const nt_job *job, nt_sta
     void *own_scratch = NULL;
     if (job->form.has_slots) {
         mark_slots(job, runtime->workspace);
+    }
+    if (runtime->workspace) {
         running.scratch = (char *)runtime->workspace + marks_size(job->slots.count);
     } else {
         NT_TRY(allocate(NEXTOK_CPU, (size_t)threads * running.scratch_size, 0, &own_scratch));
@@ -141,6 +142,6 @@ static nextok_error run_commands(const nt_runtime *runtime, const nt_slots *slot
     return NEXTOK_OK;
 }
 
-const nt_platform nt_host_platform = {workspace_size,  allocate,    release, read_memory,
+const nt_platform nt_host_platform = {workspace_size,  allocate,    release, copy,
                                       capturing,       stage,       discard, run_job,
                                       run_history_job, run_commands};

@@ -1,5 +1,7 @@
 /* docs/step.md written plainly: edit every token, sort them all, cut, and race all that are left.
  */
+#define NT_WHOLE_ROWS_ONLY
+
 #include <stdlib.h>
 
 #include "core/request.h"

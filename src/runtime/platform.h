@@ -24,12 +24,15 @@ typedef struct nt_runtime {
 } nt_runtime;
 
 /* Host arguments on their way to a job. They are written at `host`, and the job finds them at
- * `device`. Running a job releases its staging, which may be empty. */
+ * `device`. Running a job releases its staging, which may be empty, unless it is held for another.
+ * A job with no requests does only that. */
 typedef struct nt_staging {
     char *host;
     char *device;
     size_t size;
     void *owner;
+    bool held;
+    bool sent;
 } nt_staging;
 
 typedef struct nt_platform {
@@ -37,8 +40,8 @@ typedef struct nt_platform {
     /* The memory is aligned to 64 bytes, and its first `zeroed` bytes are 0. */
     nextok_error (*allocate)(int32_t device, size_t size, size_t zeroed, void **memory);
     void (*release)(int32_t device, void *memory);
-    /* Copies to the host, and waits for it. */
-    nextok_error (*read)(int32_t device, void *to, const void *from, size_t size, void *stream);
+    /* Copies to or from the host, and waits for it. */
+    nextok_error (*copy)(int32_t device, void *to, const void *from, size_t size, void *stream);
     bool (*capturing)(int32_t device, void *stream);
 
     nextok_error (*stage)(int32_t device, size_t size, nt_staging *staging);

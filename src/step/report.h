@@ -73,13 +73,7 @@ NT_INLINE void nt_write_logprobs(nt_work *work, nt_view view, nt_window window, 
                                  nt_at at) {
     const nt_key key = nt_make_key(nt_token_value(&work->row, view, token), token);
     const bool counts = nt_in_window(window, key);
-    const int32_t shown = NT_MIN(listed, outputs->top_tokens.width);
-    NT_CREW_FOR(i, shown) {
-        nt_put_integer(&outputs->top_tokens, at, i, nt_key_token(work->list.keys[i]));
-        nt_put_real(&outputs->top_logprobs, at, i,
-                    nt_logprob(softmax, nt_key_value(work->list.keys[i])));
-    }
-    nt_blank_top(outputs, at, shown);
+    nt_put_top(outputs, at, work->list.keys, listed, softmax);
     uint64_t before =
         counts ? (uint64_t)nt_list_down_to(&work->list, listed, key + 1) : (uint64_t)listed;
     if (NT_RARELY(before == (uint64_t)listed && nt_given(&outputs->rank)) &&

@@ -18,7 +18,7 @@ NT_INLINE nt_kept nt_keep_all(const nt_work *work, nt_view view) {
 
 /* Whether the row has to be tried again in the infinite view. */
 NT_INLINE bool nt_found_infinite(const nt_work *work, nt_view view) {
-    return (nt_found(work) & NEXTOK_STATUS_INF) && !(view & NT_VIEW_INFINITE);
+    return nt_next_view(view, nt_found(work), true) != view;
 }
 
 /* False if the window is empty. */

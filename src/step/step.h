@@ -22,9 +22,7 @@ typedef struct nt_needs {
 NT_INLINE nt_needs nt_needs_of(nt_form form, const nt_sampling *sampling) {
     const bool processes = form.task == NT_PROCESS;
     nt_needs needs;
-    needs.exact = processes || form.wants_kept ||
-                  (form.wants_logprobs && form.logprobs_mode == NEXTOK_LOGPROBS_PROCESSED) ||
-                  form.tests_drafts;
+    needs.exact = nt_needs_kept_set(form);
     needs.tests_draft = form.tests_drafts;
     needs.draws = !sampling->greedy && (form.task == NT_SAMPLE || form.task == NT_VERIFY);
     needs.only_first = sampling->greedy && (!processes || form.stage == NEXTOK_STAGE_PROBABILITIES);
@@ -113,12 +111,8 @@ NT_OUTLINE nt_choice nt_choose_again(nt_work *work, nt_choice choice, const nt_j
                                      int32_t proposal) {
     const nt_needs needs = nt_needs_of(job->form, &work->row.state.rules.sampling);
     for (;;) {
-        nt_view view = choice.kept.view;
-        if (nt_found_infinite(work, view)) {
-            view = nt_infinite_view(view);
-        } else if (!choice.chosen && (view & NT_VIEW_NO_STOPS)) {
-            view &= ~NT_VIEW_NO_STOPS;
-        } else {
+        const nt_view view = nt_next_view(choice.kept.view, nt_found(work), choice.chosen != 0);
+        if (view == choice.kept.view) {
             return choice;
         }
         nt_summarise(work, view, needs.wish);

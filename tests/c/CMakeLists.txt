@@ -40,6 +40,9 @@ add_c_test(ops SOURCES ops.c)
 add_c_test(parity
   SOURCES parity/compare.c parity/drafts.c parity/inputs.c parity/main.c parity/slots.c
   ARGUMENTS ${parity_arguments})
+add_c_test(shards
+  SOURCES parity/drafts.c parity/inputs.c shards/compare.c shards/group.c shards/main.c
+          shards/protocol.c shards/random.c shards/requests.c shards/rows.c shards/standard.c)
 
 function(add_header_test name source)
   add_executable(test_${name} ${source})

@@ -1,0 +1,26 @@
+/* The host's side of a sampler on one shard of the vocabulary. */
+#ifndef NT_API_SHARD_H
+#define NT_API_SHARD_H
+
+#include "api/call.h"
+#include "api/sampler.h"
+
+/* Checks what a rank can check alone, and fills in all but what set-up agrees on. */
+nextok_error nt_plan_shard(const nextok_config *config, nt_shard *shard, nt_columns *own);
+
+/* The bytes that the rounds take on the device. They start out as zeros. */
+size_t nt_shard_memory(const nt_shard *shard);
+
+/* The collective of set-up: refuses ranks that disagree, and agrees on the rest. */
+nextok_error nt_join_ranks(nextok_sampler *sampler);
+
+/* Refuses a request that the sampler's rounds cannot serve. */
+nextok_error nt_check_shardable(const nt_shard *shard, const nt_rules *rules);
+
+/* A seed for a request that was given none. On shards, every rank gets the same. */
+nextok_error nt_seed_for_request(nextok_sampler *sampler, uint64_t *seed);
+
+/* Runs a bound call as its jobs and all-gathers. */
+nextok_error nt_run_on_shard(const nextok_sampler *sampler, nt_call *call);
+
+#endif

@@ -1,0 +1,170 @@
+/* A row's work in one job of a call on a shard: it reads one round, and writes the next or its
+ * results. Only the last job changes slots, so a collective that fails leaves them as they were. */
+#ifndef NT_SHARD_ROUND_H
+#define NT_SHARD_ROUND_H
+
+#include "shard/draw.h"
+#include "shard/report.h"
+
+/* Top-p's end is looked for within what is kept so far. If it lies beyond, top-p cuts no more. */
+NT_INLINE void nt_read_digit(nt_part *part, nt_round_name round) {
+    nt_findings *findings = &part->findings;
+    const int32_t bucket = findings->search.goal ? nt_get_digit(part) : -1;
+    if (bucket >= 0 && round == NT_LAST_COUNT) {
+        nt_finish_top_k(part, bucket);
+    } else if (bucket >= 0 && round == NT_LAST_MASS) {
+        findings->kept = nt_window_down_to(
+            findings->kept, nt_end_search(part, bucket, findings->kept, nt_cut_mass(part)));
+    }
+}
+
+NT_OUTLINE void nt_read_round(nt_part *part, nt_round_name round) {
+    if (round == NT_OFFER) {
+        nt_read_offer(part);
+        return;
+    }
+    part->findings = part->progress->findings;
+    if (!part->findings.first || round == NT_REPORT) {
+        return;
+    }
+    if (round == NT_WEIGH) {
+        nt_read_weighing(part);
+    }
+    nt_read_digit(part, round);
+    if (round == (nt_sharding_of(part)->selects ? NT_LAST_COUNT : NT_WEIGH)) {
+        nt_choose_record(part);
+        const bool finds_end = nt_part_needs(part).exact && nt_awaits_top_p(part);
+        part->findings.search = nt_search_for(finds_end ? nt_top_p_goal(part) : 0);
+    }
+}
+
+NT_OUTLINE void nt_write_round(nt_part *part, nt_round_name round) {
+    if (round == NT_REPORT) {
+        if (part->findings.chosen) {
+            nt_write_report(part);
+        }
+        return;
+    }
+    if (round == NT_WEIGH) {
+        nt_write_weighing(part);
+    }
+    if (part->findings.search.goal && round >= NT_FIRST_MASS) {
+        nt_put_digit(part, part->findings.kept, nt_cut_mass(part));
+    } else if (part->findings.search.goal) {
+        nt_put_digit(part, nt_live_window(&part->work->row), nt_count_measure());
+        if (round == NT_LAST_COUNT) {
+            nt_put_mass_above(part);
+        }
+    }
+}
+
+NT_INLINE void nt_begin_part(nt_part *part, nt_work *work, const nt_job *job) {
+    const nt_columns own = job->slots.own;
+    part->work = work;
+    part->job = job;
+    part->progress = &job->sharding.progress[work->row.message];
+    part->view = 0;
+    part->open = false;
+    part->head_count = NT_MIN(own.origin, own.stop) - own.start;
+}
+
+/* Puts the drafts that lead to the row after `node` among its pending tokens, and returns how many
+ * they are; -1 if that row cannot be reached. */
+NT_INLINE int32_t nt_list_path(const nt_job *job, nt_tree tree, int32_t node, nt_row *row) {
+    const nt_drafts *drafts = &job->drafts;
+    int32_t depth = 0;
+    for (int32_t at = node; at != NT_ROOT; at = (int32_t)nt_draft_parent(drafts, tree, at)) {
+        if (nt_draft_token(drafts, tree, at) < 0 || ++depth > nt_deepest_draft(job, row)) {
+            return -1;
+        }
+    }
+    for (int32_t i = depth - 1; nt_team_leader() && i >= 0; i--) {
+        row->pending[i].token = (int32_t)nt_draft_token(drafts, tree, node);
+        node = (int32_t)nt_draft_parent(drafts, tree, node);
+    }
+    return depth;
+}
+
+/* Sets up a row of logits, which in verify assumes the drafts before it. False if there is no such
+ * row; else it has a message, whether or not it runs. */
+NT_INLINE bool nt_set_up_part(const nt_job *job, nt_at at, nt_row *row) {
+    const nt_at request = nt_row_at(at.outer, 0);
+    const int64_t id = nt_integer(&job->slot_ids, request);
+    nt_place place = {request, request, request};
+    nt_form form = job->form;
+    form.has_slots = true;
+    nt_fetch_state(job, id, row);
+    if (form.task == NT_VERIFY) {
+        const nt_tree tree = nt_read_tree(job, (int32_t)at.outer);
+        if (at.inner > tree.count) {
+            return false;
+        }
+        const bool running = id >= 0 && id < job->slots.count && row->state.phase == NT_RUNNING;
+        place.source = nt_row_after(&job->drafts, tree, at.inner - 1);
+        place.result.inner = running ? nt_list_path(job, tree, at.inner - 1, row) : -1;
+        if (place.result.inner > 0) {
+            const nt_slot slot = nt_slot_at(&job->slots, id);
+            nt_assume_drafts(row, &slot, place.result.inner);
+        }
+    }
+    nt_team_sync();
+    if (nt_team_leader()) {
+        nt_admit(job, form, &place, place.result.inner < 0 ? -1 : id, false, row);
+        row->message = nt_message_of(job, place.source);
+    }
+    nt_team_sync();
+    return true;
+}
+
+NT_INLINE void nt_run_part(nt_work *work, const nt_job *job) {
+    const nt_sharding *sharding = &job->sharding;
+    nt_part part;
+    nt_begin_part(&part, work, job);
+    if (sharding->writes == NT_OFFER) {
+        nt_put_once(&part, NT_AT_CHECK, NT_WORD_HALVES,
+                    work->row.runs ? nt_row_check(&work->row) : 0);
+        if (work->row.runs) {
+            nt_write_offer(&part);
+        }
+    } else if (work->row.runs) {
+        nt_read_round(&part, sharding->reads);
+        if (part.findings.first) {
+            nt_write_round(&part, sharding->writes);
+        }
+        nt_team_sync();
+        if (nt_team_leader()) {
+            part.progress->findings = part.findings;
+        }
+    }
+}
+
+NT_OUTLINE bool nt_run_round(nt_work *work, const nt_job *job, nt_at at) {
+    const bool writes = job->sharding.writes != NT_NO_ROUND;
+    if (writes && nt_set_up_part(job, at, &work->row)) {
+        nt_run_part(work, job);
+    }
+    return writes;
+}
+
+NT_OUTLINE nt_verdict nt_decide_on_shard(nt_work *work, const nt_job *job, nt_at result) {
+    nt_part part;
+    nt_begin_part(&part, work, job);
+    nt_read_round(&part, job->sharding.reads);
+    const nt_findings *findings = &part.findings;
+    nt_verdict verdict = {-1, findings->status};
+    if (findings->chosen && nt_key_token(findings->chosen) < job->ids) {
+        verdict.token = nt_key_token(findings->chosen);
+        nt_write_outputs(&part, result);
+    }
+    nt_team_sync();
+    if (nt_team_leader()) {
+        work->row.next_feedback = findings->next_feedback;
+        if (findings->status == NEXTOK_STATUS_BAD_SLOT) {
+            nt_refuse_row(&work->row, NEXTOK_STATUS_BAD_SLOT);
+        }
+    }
+    nt_team_sync();
+    return verdict;
+}
+
+#endif

@@ -1,0 +1,268 @@
+/* Set-up, refused calls, failed collectives, and how much the ranks exchange. */
+#include "shards.h"
+
+#include <inttypes.h>
+
+#define THREE_RANKS standard_partitions[2]
+
+/* ---- Set-up --------------------------------------------------------------------------------- */
+
+/* A field of one rank's configuration or shard, and a wrong value for it. */
+typedef struct mistake {
+    const char *words; /* of the error */
+    size_t offset;     /* in a member, of an int64_t */
+    int64_t value;
+} mistake;
+
+#define IN_CONFIG(field) #field, offsetof(member, engine.config.field)
+#define IN_SHARD(words, field) words, offsetof(member, shard.field)
+
+static void make_mistake(member *rank, const mistake *wrong) {
+    memcpy((char *)rank + wrong->offset, &wrong->value, sizeof wrong->value);
+}
+
+static void expect_no_samplers(group *team, nextok_error error, const char *words) {
+    group_try_create(team);
+    expect_error(team, error, words, "set-up");
+    for (int32_t r = 0; r < team->ranks; r++) {
+        CHECK(team->members[r].engine.sampler == NULL, "rank %d got a sampler", r);
+    }
+    group_destroy(team);
+}
+
+void test_setup_disagreement(backend on) {
+    static const struct {
+        int32_t rank;
+        mistake wrong;
+    } cases[] = {{0, {IN_CONFIG(vocab_size), STANDARD_VOCAB - 1}},
+                 {1, {IN_CONFIG(slots), 5}},
+                 {2, {IN_CONFIG(max_history), 100}},
+                 {0, {IN_CONFIG(max_logit_bias), 7}},
+                 {1, {IN_CONFIG(max_stop_tokens), 7}},
+                 {2, {IN_CONFIG(max_sequence_tokens), 7}},
+                 {0, {IN_CONFIG(fallback_token), 7}},
+                 {1, {IN_SHARD("collectives", collectives), 2}},
+                 {2, {IN_SHARD("max_rows", max_rows), 7}},
+                 {0, {IN_SHARD("shard", start), 1}},
+                 {1, {IN_SHARD("shard", start), 76}},
+                 {1, {IN_SHARD("shard", stop), 2049}},
+                 {2, {IN_SHARD("shard", stop), STANDARD_VOCAB - 1}}};
+    const nextok_config config = config_for(on, STANDARD_VOCAB, 4);
+    group team;
+    for (int i = 0; i < COUNT(cases); i++) {
+        group_plan(&team, config, THREE_RANKS, 4, 16);
+        make_mistake(&team.members[cases[i].rank], &cases[i].wrong);
+        expect_no_samplers(&team, NEXTOK_ERROR_VALUE, cases[i].wrong.words);
+    }
+    group_plan(&team, config, THREE_RANKS, 4, 0);
+    team.members[1].shard.rank = 2;
+    expect_no_samplers(&team, NEXTOK_ERROR_VALUE, "rank");
+
+    group_plan(&team, config, THREE_RANKS, 4, 0);
+    team.failing_round = 0;
+    expect_no_samplers(&team, NEXTOK_ERROR_SYSTEM, "gather");
+}
+
+void test_bad_shards(backend on) {
+    static const mistake cases[] = {{IN_SHARD("start", start), -1},
+                                    {IN_SHARD("stop", stop), -1},
+                                    {IN_SHARD("collectives", collectives), 0},
+                                    {IN_SHARD("collectives", collectives), 3},
+                                    {IN_SHARD("collectives", collectives), 5},
+                                    {IN_SHARD("max_rows", max_rows), -1},
+                                    {IN_SHARD("max_rows", max_rows), INT64_MAX}};
+    static const int32_t bad_ranks[][2] = {{-1, 1}, {1, 1}, {0, 0}, {0, NEXTOK_MAX_RANKS + 1}};
+    const nextok_config config = config_for(on, STANDARD_VOCAB, 4);
+    group team;
+    for (int i = 0; i < COUNT(cases); i++) {
+        group_plan(&team, config, standard_partitions[0], 4, 0);
+        make_mistake(&team.members[0], &cases[i]);
+        expect_no_samplers(&team, NEXTOK_ERROR_VALUE, cases[i].words);
+    }
+    for (int i = 0; i < COUNT(bad_ranks); i++) {
+        group_plan(&team, config, standard_partitions[0], 4, 0);
+        team.members[0].shard.rank = bad_ranks[i][0];
+        team.members[0].shard.ranks = bad_ranks[i][1];
+        expect_no_samplers(&team, NEXTOK_ERROR_VALUE, "rank");
+    }
+    group_plan(&team, config, standard_partitions[0], 4, 0);
+    team.members[0].shard.all_gather = NULL;
+    expect_no_samplers(&team, NEXTOK_ERROR_VALUE, "all_gather");
+}
+
+/* ---- Calls that fail ------------------------------------------------------------------------ */
+
+static nextok_error call_with_narrow_logits(member *rank, const void *argument) {
+    call request = *(const call *)argument;
+    request.arrays[LOGITS].shape[1] = rank->shard.stop - rank->shard.start - 1;
+    const call placed = place_call(&rank->engine, &request);
+    return invoke(&rank->engine, &placed);
+}
+
+static void expect_refused_at_once(group *team, const char *words) {
+    expect_error(team, NEXTOK_ERROR_VALUE, words, "a bad call");
+    CHECK_EQUAL(team->members[0].rounds, 0);
+    compare_histories(team);
+}
+
+void test_refused_calls(backend on) {
+    group team;
+    create_standard_group(&team, on, THREE_RANKS, 4);
+
+    call request = standard_call(&team, SAMPLER_SAMPLE, 2, TOKENS_ONLY);
+    on_every_rank(&team, call_with_narrow_logits, &request);
+    expect_refused_at_once(&team, "logits");
+
+    request = certain_drafts(&team, 2, 2);
+    request.arrays[DRAFT_PROBS] =
+        new_array(&team.memory, NEXTOK_F32, (shape){3, {2, 2, STANDARD_VOCAB}}, (layout){0, 0});
+    call_on_ranks(&team, &request);
+    expect_refused_at_once(&team, "probs");
+
+    /* By default there is room for four rows a slot. */
+    request = certain_drafts(&team, 13, 4);
+    call_on_ranks(&team, &request);
+    expect_refused_at_once(&team, "max_rows");
+    request = certain_drafts(&team, STANDARD_SLOTS, 3);
+    compare_call(&team, &request, NULL);
+    group_destroy(&team);
+}
+
+/* A call of each kind, and its all-gathers when a draw takes 1, 2 and 4. */
+static const struct call_kind {
+    const char *name;
+    operation operation;
+    wanted_results results;
+    int32_t mode_or_stage;
+    int rounds[3];
+} call_kinds[] = {
+    {"a draw", SAMPLER_SAMPLE, TOKENS_ONLY, 0, {1, 2, 4}},
+    {"raw logprobs", SAMPLER_SAMPLE, WITH_LOGPROBS, NEXTOK_LOGPROBS_RAW, {2, 3, 5}},
+    {"scaled logprobs", SAMPLER_SAMPLE, WITH_LOGPROBS, NEXTOK_LOGPROBS_SCALED, {2, 3, 5}},
+    {"the kept set", SAMPLER_SAMPLE, WITH_EVERYTHING, NEXTOK_LOGPROBS_PROCESSED, {2, 9, 9}},
+    {"edited values", SAMPLER_PROCESS, TOKENS_ONLY, NEXTOK_STAGE_EDITED, {1, 1, 1}},
+    {"kept values", SAMPLER_PROCESS, TOKENS_ONLY, NEXTOK_STAGE_KEPT, {8, 8, 8}},
+    {"drafts", SAMPLER_VERIFY, TOKENS_ONLY, 0, {1, 2, 4}}};
+
+static call call_of_kind(group *team, const struct call_kind *kind) {
+    if (kind->operation == SAMPLER_VERIFY) {
+        return certain_drafts(team, STANDARD_SLOTS, 2);
+    }
+    call request = standard_call(team, kind->operation, STANDARD_SLOTS, kind->results);
+    request.logprobs_mode = kind->mode_or_stage;
+    request.stage = (nextok_stage)kind->mode_or_stage;
+    return request;
+}
+
+/* After a failure in each round in turn, the call gives what it would have given at first. */
+static void fail_each_round(group *team, const struct call_kind *kind) {
+    const call request = call_of_kind(team, kind);
+    if (!compare_call(team, &request, NULL)) {
+        return;
+    }
+    const int rounds = team->members[0].rounds;
+    for (team->failing_round = 0; team->failing_round < rounds; team->failing_round++) {
+        call_on_ranks(team, &request);
+        expect_error(team, NEXTOK_ERROR_SYSTEM, "gather", kind->name);
+        CHECK_EQUAL(team->members[0].rounds, team->failing_round + 1);
+        compare_histories(team);
+    }
+    team->failing_round = NO_ROUND;
+    compare_call(team, &request, NULL);
+    group_release_memory(team);
+}
+
+void test_failed_collectives(backend on) {
+    for (int i = 0; i < COUNT(collectives_settings); i++) {
+        group team;
+        create_standard_group(&team, on, standard_partitions[1], collectives_settings[i]);
+        for (int k = 0; k < COUNT(call_kinds); k++) {
+            fail_each_round(&team, &call_kinds[k]);
+        }
+        group_destroy(&team);
+    }
+}
+
+/* ---- What the ranks exchange ---------------------------------------------------------------- */
+
+/* A graph replays the very all-gathers that it captured: their number, sizes and buffers. */
+static void expect_same_messages(group *team, const call *request, const member *before,
+                                 const char *name) {
+    const member *rank = &team->members[0];
+    compare_call(team, request, NULL);
+    CHECK(rank->rounds == before->rounds &&
+              memcmp(rank->messages, before->messages, (size_t)rank->rounds * sizeof(message)) == 0,
+          "%s: the all-gathers depend on the data", name);
+}
+
+static void vary_data(group *team, const struct call_kind *kind, int rounds) {
+    const nextok_params greedy = standard_params(&standard_requests[1], 1);
+    const call request = call_of_kind(team, kind);
+    start_standard_requests(team);
+    compare_call(team, &request, NULL);
+    const member before = team->members[0];
+    CHECK(before.rounds == rounds, "%s: %d all-gathers, not %d, with collectives = %" PRId64,
+          kind->name, before.rounds, rounds, before.shard.collectives);
+
+    memset(request.arrays[LOGITS].data, 0, span_bytes(request.arrays[LOGITS]));
+    expect_same_messages(team, &request, &before, kind->name);
+    for (int64_t slot = 0; slot < STANDARD_SLOTS; slot++) {
+        MUST(start_with_history(team, slot, &greedy));
+    }
+    expect_same_messages(team, &request, &before, kind->name);
+    memset(request.arrays[SLOTS].data, -1, span_bytes(request.arrays[SLOTS]));
+    expect_same_messages(team, &request, &before, kind->name);
+    group_release_memory(team);
+}
+
+void test_collectives_ignore_data(backend on) {
+    for (int i = 0; i < COUNT(collectives_settings); i++) {
+        group team;
+        create_standard_group(&team, on, standard_partitions[1], collectives_settings[i]);
+        for (int k = 0; k < COUNT(call_kinds); k++) {
+            vary_data(&team, &call_kinds[k], call_kinds[k].rounds[i]);
+        }
+        group_destroy(&team);
+    }
+}
+
+static void check_bytes(group *team, int64_t rows, wanted_results results) {
+    const member *rank = &team->members[0];
+    const call request = standard_call(team, SAMPLER_SAMPLE, rows, results);
+    const size_t bf16_logits = (size_t)(rows * team->whole.config.vocab_size * 2);
+    size_t gathered = 0;
+    compare_call(team, &request, NULL);
+    for (int round = 0; round < rank->rounds; round++) {
+        gathered += (size_t)team->ranks * rank->messages[round].bytes;
+    }
+    CHECK(gathered > 0 && 10 * gathered <= bf16_logits,
+          "%" PRId64 " rows gather %zu bytes in %d rounds, and their bf16 logits have %zu", rows,
+          gathered, rank->rounds, bf16_logits);
+    group_release_memory(team);
+}
+
+/* How many more bytes each further slot takes. */
+static size_t bytes_a_slot(nextok_config config) {
+    size_t bytes[2];
+    for (int i = 0; i < 2; i++, config.slots += 100) {
+        MUST(nextok_sampler_memory_size(&config, &bytes[i]));
+    }
+    return (bytes[1] - bytes[0]) / 100;
+}
+
+void test_bytes_and_memory(backend on) {
+    nextok_config config = config_for(on, 151936, STANDARD_SLOTS);
+    config.max_history = 16;
+    config.max_logit_bias = config.max_stop_tokens = 1;
+    config.threads = 1;
+    group team;
+    group_create(&team, config, even_partition(config.vocab_size, 8), 4, STANDARD_SLOTS);
+    start_standard_requests(&team);
+    check_bytes(&team, 1, TOKENS_ONLY);
+    check_bytes(&team, 1, WITH_LOGPROBS);
+    check_bytes(&team, STANDARD_SLOTS, TOKENS_ONLY);
+    CHECK(6 * bytes_a_slot(team.members[3].engine.config) < bytes_a_slot(config),
+          "a slot of one shard in 8 takes %zu bytes, and an unsharded one %zu",
+          bytes_a_slot(team.members[3].engine.config), bytes_a_slot(config));
+    group_destroy(&team);
+}
