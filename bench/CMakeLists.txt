@@ -1,6 +1,6 @@
 find_package(Threads REQUIRED)
 
-add_library(bench_workload OBJECT workload.c)
+add_library(bench_workload OBJECT workload.c check.c)
 target_include_directories(bench_workload PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(bench_workload PUBLIC m)
 

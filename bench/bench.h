@@ -49,7 +49,7 @@ struct stage {
     int32_t *slots;
     float *draft_probs;
     /* On the device, with an entry for each row of each step. */
-    int32_t *given; /* drafts, or tokens to score */
+    int32_t *given; /* drafts, or tokens to score or to append */
     int32_t *tokens, *status, *rank, *accepted, *top_tokens;
     float *logprob, *top_logprobs;
 };
@@ -65,7 +65,7 @@ void stage_restart(stage *s, int round);
 void stage_step(stage *s, int step);
 
 /* Equal for the cases on a stage whose steps take the very same arguments. */
-enum { STAGE_SIGNATURES = 32 };
+enum { STAGE_SIGNATURES = 64 };
 int stage_signature(const stage *s);
 
 /* Whether the steps since the last restart gave valid results. */

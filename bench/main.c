@@ -200,6 +200,7 @@ static void write_result(FILE *json, stage *s, timing t, bool valid) {
                   nextok_sampler_backend(s->sampler), CALLS[c->group->call], s->vocab,
                   s->rows * s->row_bytes, s->buffers, s->slot_count, c->group->draft_probs,
                   c->group->agreeable, c->group->call == CALL_VERIFY ? stage_acceptance(s) : 0);
+    (void)fflush(json); /* run.py keeps the results of a run that ends early */
     separator = ",";
 }
 
@@ -274,17 +275,20 @@ static void report_memory(const options *o, FILE *json) {
 
 static int run(const options *o, FILE *json) {
     const char *hardware = o->stage.platform->open();
+    if (json) {
+        (void)fprintf(json, "{\"hardware\": \"%s\", \"dtype\": \"%s\", \"threads\": %d, ", hardware,
+                      DTYPES[o->stage.dtype], o->stage.threads);
+    }
+    report_memory(o, json);
+    if (json) {
+        (void)fputs(", \"results\": [", json);
+    }
     printf("%s, %s, %d thread(s): microseconds a step, GB/s, times the read floor\n%-28s", hardware,
            DTYPES[o->stage.dtype], o->stage.threads, "rows");
     for (int column = 0; column < o->row_counts; column++) {
         printf(" |%19d", o->rows[column]);
     }
     printf("\n");
-    if (json) {
-        (void)fprintf(json,
-                      "{\"hardware\": \"%s\", \"dtype\": \"%s\", \"threads\": %d, \"results\": [",
-                      hardware, DTYPES[o->stage.dtype], o->stage.threads);
-    }
     stage *stages[MAX_ROW_COUNTS] = {NULL};
     int invalid = 0;
     for (int i = 0; workload_case(i); i++) {
@@ -301,11 +305,7 @@ static int run(const options *o, FILE *json) {
         bench_fail(o->cases, "no such case runs with these rows; see --list");
     }
     if (json) {
-        (void)fputs("\n], ", json);
-    }
-    report_memory(o, json);
-    if (json) {
-        (void)fputs("}\n", json);
+        (void)fputs("\n]}\n", json);
     }
     return invalid;
 }

@@ -3,9 +3,11 @@
 import ctypes
 import math
 import weakref
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +16,8 @@ from workload import Batch, Rival, Step, address
 
 PACKAGES = ("torch", "transformers")
 PASSES = 3
+NOT_IN_LLAMA_CPP = {"epsilon", "eta", "top_h", "ngram", "bad_words"}
+NOT_IN_TRANSFORMERS = {"top_n_sigma", "xtc", "dynatemp", "mirostat", "adaptive", "dry"}
 
 
 def is_single_row(batch: Batch) -> bool:
@@ -29,7 +33,9 @@ def with_logprobs(batch: Batch, logits: Tensor, token: Tensor) -> Tensor:
 
 
 def llama_cpp(programs: Path, batch: Batch, *, wide_top_k: bool) -> Step | None:
-    if not is_single_row(batch) or (wide_top_k and not (batch.edits and batch.settings.top_k)):
+    if not is_single_row(batch) or batch.others & NOT_IN_LLAMA_CPP:
+        return None
+    if wide_top_k and not (batch.edits and batch.settings.top_k):
         return None
     path = programs / "libllama_rival.so"
     if not path.exists():
@@ -54,23 +60,36 @@ def llama_cpp(programs: Path, batch: Batch, *, wide_top_k: bool) -> Step | None:
     return step
 
 
+def transformers_chain(batch: Batch) -> Callable[[Tensor, Tensor], Tensor]:
+    """Its bans, temperature and cuts, in the order of its generate."""
+    import transformers as hf
+
+    s = batch.settings
+    steps = (
+        (s.ngram, hf.NoRepeatNGramLogitsProcessor),
+        (batch.bad_words(), hf.NoBadWordsLogitsProcessor),
+        (s.temperature != 1 and s.temperature, hf.TemperatureLogitsWarper),
+        (s.top_h, hf.TopHLogitsWarper),
+        (s.top_k, hf.TopKLogitsWarper),
+        (s.top_p, hf.TopPLogitsWarper),
+        (s.min_p, partial(hf.MinPLogitsWarper, min_tokens_to_keep=s.min_keep or 1)),
+        (s.typical_p, hf.TypicalLogitsWarper),
+        (s.epsilon, hf.EpsilonLogitsWarper),
+        (s.eta, hf.EtaLogitsWarper),
+    )
+    return hf.LogitsProcessorList(make(value) for value, make in steps if value)
+
+
 def transformers_processors(batch: Batch) -> Step | None:
     import transformers as hf
 
-    if not is_single_row(batch):
+    if not is_single_row(batch) or batch.others & NOT_IN_TRANSFORMERS:
         return None
     s = batch.settings
-    cuts = hf.LogitsProcessorList()
-    if s.temperature not in (0, 1):
-        cuts.append(hf.TemperatureLogitsWarper(s.temperature))
-    if s.top_k:
-        cuts.append(hf.TopKLogitsWarper(s.top_k))
-    if s.top_p:
-        cuts.append(hf.TopPLogitsWarper(s.top_p))
-    if s.min_p:
-        cuts.append(hf.MinPLogitsWarper(s.min_p))
+    cuts = transformers_chain(batch)
+    histories = (np.concatenate(batch.history(slot)) for slot in range(batch.slot_count))
+    ids = [torch.from_numpy(history).long()[None] for history in histories]
     repetition = hf.RepetitionPenaltyLogitsProcessor(s.repetition or 1.0)
-    ids = [counts.nonzero().T for counts in batch.counts.sum(0)]
     # transformers has no mask, frequency or presence penalty. It gets them ready made, as one add.
     offsets = -(s.frequency * batch.counts[1] + s.presence * (batch.counts[1] > 0))
     offsets = (

@@ -269,7 +269,9 @@ def with_logprobs(batch: Batch, draw: Step) -> Step:
 def sampler(
     make_draw: Rival, make_edit: Callable[..., Edit | None] | None, batch: Batch
 ) -> Step | None:
-    if batch.call != "sample" or (make_edit is not None) != (batch.settings.presence > 0):
+    if batch.call != "sample" or batch.others:
+        return None
+    if (make_edit is not None) != (batch.settings.presence > 0):
         return None
     step = make_draw(batch)
     if step and make_edit:

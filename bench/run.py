@@ -26,9 +26,13 @@ def run_native(programs: Path, options: list[str], *, quiet: bool = False) -> Re
         command = [programs / "nextok-bench", *options, "--json", file.name]
         code = subprocess.run(command, stdout=subprocess.DEVNULL if quiet else None).returncode
         text = file.read()
-    if not text.endswith("}\n"):  # it has said why, or was asked only for --list
+    if '"case"' not in text:  # it has said why, or was asked only for --list
         sys.exit(code)
-    return json.loads(text)
+    if text.endswith("]}\n"):
+        return json.loads(text)
+    report = json.loads(text + "]}")
+    lost = f"the cases after {report['results'][-1]['case']}"
+    return {**report, "missing": {lost: f"nextok-bench ended with {code}"}, "ended_early": True}
 
 
 def python_overhead(programs: Path) -> dict[str, float]:
@@ -141,8 +145,8 @@ def main() -> None:
     for name, failures in report["failed"].items():
         print(f"failed: {name}: {', '.join(failures)}")
     print(f"Wrote {args.json}")
-    if not all(result["valid"] for result in report["results"]):
-        sys.exit("Some of nextok's results are invalid.")
+    if report.get("ended_early") or not all(result["valid"] for result in report["results"]):
+        sys.exit("Some of nextok's results are invalid or missing.")
 
 
 if __name__ == "__main__":

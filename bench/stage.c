@@ -215,11 +215,12 @@ static void draw_given_tokens(stage *s) {
     free(logits_rows);
 }
 
-static void pick_random_tokens(stage *s) {
+static void pick_given_tokens(stage *s) {
     size_t count = (size_t)s->steps * s->rows;
     int32_t *tokens = bench_alloc(count * 4);
     for (size_t i = 0; i < count; i++) {
-        tokens[i] = (int32_t)(bench_hash(i) % (uint64_t)s->vocab);
+        tokens[i] = s->playing->group->repeats ? REPEATED_TOKEN
+                                               : (int32_t)(bench_hash(i) % (uint64_t)s->vocab);
     }
     s->config.platform->copy(s->given, tokens, count * 4);
     free(tokens);
@@ -254,12 +255,30 @@ void stage_load(stage **place, const stage_config *config, const bench_case *c, 
     }
     if (c->group->draft_probs || (c->group->call == CALL_SCORE && c->group->agreeable)) {
         draw_given_tokens(s);
-    } else if (c->group->call == CALL_SCORE) {
-        pick_random_tokens(s);
+    } else if (c->group->call == CALL_SCORE || c->group->repeats) {
+        pick_given_tokens(s);
     }
 }
 
 /* ---- Playing ---- */
+
+static void set_other_samplers(nextok_params *params, const bench_case *c) {
+    const bench_settings *s = &c->settings;
+    params->typical_p = s->typical_p > 0 ? s->typical_p : 1;
+    params->top_n_sigma = s->top_n_sigma;
+    params->epsilon_cutoff = s->epsilon;
+    params->eta_cutoff = s->eta;
+    params->top_h = s->top_h;
+    params->xtc_probability = s->xtc;
+    params->min_keep = s->min_keep;
+    params->dynatemp_range = s->dynatemp;
+    params->mirostat_tau = s->mirostat;
+    params->adaptive_target = s->adaptive > 0 ? s->adaptive : -1;
+    params->dry_multiplier = s->dry;
+    params->no_repeat_ngram_size = s->ngram;
+    params->bad_words = workload_bad_words(c);
+    params->bad_words_length = (size_t)s->bad_words * BAD_WORD_LENGTH;
+}
 
 static nextok_params params_of(const bench_case *c, int slot, int round) {
     const bench_settings *settings = &workload_member(c, slot)->settings;
@@ -273,6 +292,9 @@ static nextok_params params_of(const bench_case *c, int slot, int round) {
     params.presence_penalty = settings->presence;
     params.logit_bias = workload_bias(c, slot);
     params.logit_bias_count = settings->biases;
+    params.convention =
+        settings->llama_order ? NEXTOK_CONVENTION_LLAMA_CPP : NEXTOK_CONVENTION_VLLM;
+    set_other_samplers(&params, workload_member(c, slot));
     params.has_seed = true;
     params.seed = (uint64_t)round << 32 | (uint64_t)slot;
     return params;
@@ -368,6 +390,22 @@ static void verify(stage *s, int step, const nextok_batch *batch, nextok_results
     require_ok(nextok_sampler_verify(s->sampler, batch, &drafts, results));
 }
 
+/* The token drawn would end the repetition, so the repeated one is appended in its place. */
+static void sample(stage *s, int step, nextok_batch *batch, nextok_results *results) {
+    static const bool NEVER = false;
+    bool repeats = s->playing->group->repeats;
+    if (repeats) {
+        batch->append = nextok_scalar(&NEVER, NEXTOK_BOOL);
+    }
+    results->tokens = integers(s, s->tokens, step, s->rows);
+    require_ok(nextok_sampler_sample(s->sampler, batch, results));
+    if (repeats) {
+        require_ok(nextok_sampler_append(s->sampler, batch->slots,
+                                         integers(s, s->given, step, s->rows), (nextok_array){0},
+                                         batch->stream));
+    }
+}
+
 static bool has_logprobs(const stage *s) {
     return s->playing->settings.logprobs || s->playing->group->call == CALL_SCORE;
 }
@@ -395,15 +433,14 @@ void stage_step(stage *s, int step) {
         settings.config = &config;
         require_ok(nextok_score(&settings, &batch, integers(s, s->given, step, s->rows), &results));
     } else {
-        results.tokens = integers(s, s->tokens, step, s->rows);
-        require_ok(nextok_sampler_sample(s->sampler, &batch, &results));
+        sample(s, step, &batch, &results);
     }
 }
 
 int stage_signature(const stage *s) {
     const bench_case *c = s->playing;
-    return (int)c->group->call << 3 | c->group->draft_probs << 2 | (c->settings.allowed > 0) << 1 |
-           (c->settings.logprobs > 0);
+    return (int)c->group->call << 4 | c->group->repeats << 3 | c->group->draft_probs << 2 |
+           (c->settings.allowed > 0) << 1 | (c->settings.logprobs > 0);
 }
 
 /* ---- Checking ---- */

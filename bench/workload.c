@@ -10,6 +10,10 @@
 #define FULL                                                                                       \
     TOP_K_TOP_P, .repetition = 1.1F, .frequency = 0.1F, .presence = 0.2F, .history = 2048,         \
                  .biases = BIASES, .allowed = 0.5F
+#define LLAMA_CHAIN                                                                                \
+    .llama_order = true, .temperature = 0.8F, .top_k = 40, .top_p = 0.95F, .min_p = 0.05F
+
+enum { BAD_WORDS = 100 };
 
 static const bench_settings SETTINGS[] = {
     {.name = "greedy"},
@@ -26,10 +30,26 @@ static const bench_settings SETTINGS[] = {
     {.name = "2048", .temperature = 1, .presence = 0.5F, .history = 2048},
     {.name = "8000", .temperature = 1, .presence = 0.5F, .history = 8000},
     {.name = "30000", .temperature = 1, .presence = 0.5F, .history = 30000},
+    {.name = "typical", .temperature = 1, .typical_p = 0.9F},
+    {.name = "sigma", .temperature = 1, .top_n_sigma = 1},
+    {.name = "epsilon", .temperature = 1, .epsilon = 3e-4F},
+    {.name = "eta", .temperature = 1, .eta = 3e-4F},
+    {.name = "toph", .temperature = 1, .top_h = 0.8F},
+    {.name = "xtc", .temperature = 1, .xtc = 0.5F},
+    {.name = "minkeep", .temperature = 1, .min_p = 0.05F, .min_keep = 20},
+    {.name = "dynatemp", .temperature = 1, .dynatemp = 0.5F},
+    {.name = "mirostat", .temperature = 1, .mirostat = 5},
+    {.name = "adaptive", .temperature = 1, .min_p = 0.05F, .adaptive = 0.3F},
+    {.name = "dry+chain", LLAMA_CHAIN, .dry = 0.8F, .history = 2048},
+    {.name = "ngram", .temperature = 1, .ngram = 3, .history = 2048},
+    {.name = "badwords", .temperature = 1, .bad_words = BAD_WORDS, .history = 2048},
 };
 
 #define STANDARD "greedy t1 minp topp topk+p full full+logprobs"
 #define MAIN "t1 topp topk+p full"
+#define OTHERS                                                                                     \
+    "typical sigma epsilon eta toph xtc minkeep dynatemp mirostat adaptive dry+chain ngram "       \
+    "badwords"
 #define VERIFY .call = CALL_VERIFY, .rows = 64 * (DRAFTS + 1)
 
 /* Groups that can share buffers are neighbours. */
@@ -59,6 +79,12 @@ static const bench_group GROUPS[] = {
     {"start", "full", .call = CALL_START, .rows = 256},
     {"many-rows", MAIN, .rows = 2560},
     {"score-prompt", "t1", .call = CALL_SCORE, .rows = 32768, .agreeable = true},
+    {"others", OTHERS, .logits = LOGITS_PEAKED},
+    {"others-flat", "typical sigma", .logits = LOGITS_FLAT},
+    {"repeat-3000", "dry+chain ngram", .history = 3000, .repeats = true},
+    {"repeat-30000", "dry+chain ngram", .history = 30000, .repeats = true},
+    {"others-smollm2", "typical sigma dry+chain", .logits = LOGITS_RECORDED,
+     .model = MODEL_SMOLLM2},
 };
 
 enum { PEAKS = 200, SYNTHETIC_ROWS = 64, NORMAL_OFFSETS = 1 << 18, MAX_RECORDED_ROWS = 256 };
@@ -74,7 +100,9 @@ typedef struct pools {
     int vocab;
     float *normals;
     int32_t *shuffled; /* a permutation of the vocabulary */
+    int32_t *repeated;
     nextok_bias *biases;
+    int32_t bad_words[BAD_WORDS * BAD_WORD_LENGTH];
 } pools;
 
 static recording recordings[MODEL_COUNT];
@@ -112,6 +140,7 @@ static const pools *pools_for(int vocab) {
     p->vocab = vocab;
     p->normals = bench_alloc((size_t)(vocab + NORMAL_OFFSETS) * sizeof *p->normals);
     p->shuffled = bench_alloc((size_t)vocab * sizeof *p->shuffled);
+    p->repeated = bench_alloc((size_t)vocab * sizeof *p->repeated);
     p->biases = bench_alloc((size_t)vocab * sizeof *p->biases);
     for (uint64_t i = 0; i < (uint64_t)vocab + NORMAL_OFFSETS; i++) {
         p->normals[i] = sqrtf(-2 * logf(uniform(2 * i))) * cosf(6.2831853F * uniform(2 * i + 1));
@@ -123,6 +152,10 @@ static const pools *pools_for(int vocab) {
     }
     for (int i = 0; i < vocab; i++) {
         p->biases[i] = (nextok_bias){p->shuffled[i], p->normals[i]};
+        p->repeated[i] = REPEATED_TOKEN;
+    }
+    for (int i = 0; i < COUNT(p->bad_words); i++) {
+        p->bad_words[i] = (i + 1) % BAD_WORD_LENGTH ? p->shuffled[i % vocab] : -1;
     }
     return p;
 }
@@ -297,7 +330,9 @@ bench_history workload_history(const bench_case *c, int slot) {
     if (length && c->group->model) {
         return recordings[c->group->model].histories[slot % c->distinct_rows];
     }
-    const int32_t *tokens = pools_for(c->vocab)->shuffled + window(3, slot, length, c->vocab);
+    const pools *p = pools_for(c->vocab);
+    const int32_t *tokens =
+        c->group->repeats ? p->repeated : p->shuffled + window(3, slot, length, c->vocab);
     bool is_prompt = c->group->call == CALL_START;
     return (bench_history){tokens, is_prompt ? length : 0, is_prompt ? 0 : length};
 }
@@ -306,73 +341,6 @@ const nextok_bias *workload_bias(const bench_case *c, int slot) {
     return pools_for(c->vocab)->biases + window(4, slot, BIASES, c->vocab);
 }
 
-static void edit(const bench_case *c, int slot, float *values) {
-    const bench_settings *s = &workload_member(c, slot)->settings;
-    const nextok_bias *bias = workload_bias(c, slot);
-    for (int i = 0; i < s->biases; i++) {
-        values[bias[i].token] += bias[i].value;
-    }
-    bench_history history = workload_history(c, slot);
-    bool *seen = bench_alloc((size_t)c->vocab);
-    for (int i = 0; i < history.prompt + history.output; i++) {
-        int token = history.tokens[i];
-        if (!seen[token] && s->repetition > 0) {
-            values[token] *= values[token] > 0 ? 1 / s->repetition : s->repetition;
-        }
-        seen[token] = true;
-    }
-    for (int i = history.prompt; i < history.prompt + history.output; i++) {
-        int token = history.tokens[i];
-        values[token] -= s->frequency + (seen[token] ? s->presence : 0);
-        seen[token] = false;
-    }
-    free(seen);
-}
-
-static bool survives_cuts(const bench_settings *s, const float *values, int vocab, int token) {
-    /* The benefit of the doubt: a few roundings to bf16, on this token and on those around it. */
-    float value = values[token] + fabsf(values[token]) / 64 + 1e-3F;
-    float max = -INFINITY;
-    int before = 0;
-    for (int t = 0; t < vocab; t++) {
-        max = values[t] > max ? values[t] : max;
-        before += values[t] > value;
-    }
-    if (s->temperature == 0) {
-        return before == 0;
-    }
-    if ((s->top_k && before >= s->top_k) || expf((value - max) / s->temperature) < s->min_p) {
-        return false;
-    }
-    if (s->top_p == 0 || before == 0) {
-        return true;
-    }
-    double mass_before = 0;
-    double mass = 0;
-    for (int t = 0; t < vocab; t++) {
-        double weight = expf((values[t] - max) / s->temperature);
-        mass += weight;
-        mass_before += values[t] > value ? weight : 0;
-    }
-    return mass_before < (s->top_p + 0.01) * mass;
-}
-
-bool workload_allows(const bench_case *c, int row, int slot, int token) {
-    if (token < 0 || token >= c->vocab) {
-        return false;
-    }
-    float *values = bench_alloc((size_t)c->vocab * sizeof *values);
-    uint32_t *mask = bench_alloc((size_t)mask_words(c->vocab) * sizeof *mask);
-    workload_logits(c, row, values);
-    workload_mask(c, row, mask);
-    edit(c, slot, values);
-    static const float BAN[] = {-INFINITY, 0};
-    for (int t = 0; t < c->vocab; t++) {
-        values[t] += BAN[mask_allows(mask, t)];
-    }
-    bool allowed = mask_allows(mask, token) &&
-                   survives_cuts(&workload_member(c, slot)->settings, values, c->vocab, token);
-    free(values);
-    free(mask);
-    return allowed;
+const int32_t *workload_bad_words(const bench_case *c) {
+    return pools_for(c->vocab)->bad_words;
 }

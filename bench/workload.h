@@ -9,6 +9,8 @@ enum {
     STANDARD_VOCAB = 151936,
     BIASES = 16,
     DRAFTS = 3,
+    BAD_WORD_LENGTH = 3, /* two tokens and the -1 that ends them */
+    REPEATED_TOKEN = 0,
     MIX_PERIOD = 32, /* a mixed batch repeats its members after this many rows */
 };
 
@@ -32,10 +34,15 @@ typedef struct bench_settings {
     float temperature, top_p, min_p;
     int top_k;
     float repetition, frequency, presence;
-    int history;   /* distinct output tokens */
-    int biases;    /* 0 or BIASES */
-    float allowed; /* the share of tokens that a grammar mask allows */
-    int logprobs;  /* top n, in raw mode */
+    int history;      /* distinct output tokens */
+    int biases;       /* 0 or BIASES */
+    float allowed;    /* the share of tokens that a grammar mask allows */
+    int logprobs;     /* top n, in raw mode */
+    bool llama_order; /* cuts come before the temperature */
+    /* The less common samplers. What only tunes one of these keeps its default. */
+    float typical_p, top_n_sigma, epsilon, eta, top_h, xtc, dynatemp, mirostat, adaptive, dry;
+    int min_keep, ngram;
+    int bad_words; /* how many */
 } bench_settings;
 
 typedef struct bench_group {
@@ -49,6 +56,7 @@ typedef struct bench_group {
     int history;       /* 0: the settings' */
     float allowed;     /* 0: the settings' */
     bool mix_cliffs;   /* LOGITS_MIXED: not only the standard cases */
+    bool repeats;      /* the history is REPEATED_TOKEN alone, which each step appends again */
     bool draft_probs;
     bool agreeable; /* verify: every draft is accepted. score: the tokens were drawn */
 } bench_group;
@@ -81,6 +89,7 @@ void workload_logits(const bench_case *c, int row, float *logits);
 void workload_mask(const bench_case *c, int row, uint32_t *words);
 bench_history workload_history(const bench_case *c, int slot);
 const nextok_bias *workload_bias(const bench_case *c, int slot);
+const int32_t *workload_bad_words(const bench_case *c); /* as nextok_params lists them */
 
 /* Whether a newly started slot could draw `token` from this row. It allows for 16-bit rounding and
  * for any order of cuts: it catches a broken run, and leaves exactness to the tests. */

@@ -12,8 +12,13 @@ from torch import Tensor
 
 BIASES = 16
 DRAFTS = 3
+BAD_WORD_LENGTH = 3
 MIX_PERIOD = 32
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+OTHER_REALS = "typical_p top_n_sigma epsilon eta top_h xtc dynatemp mirostat adaptive dry"
+OTHER_COUNTS = "min_keep ngram bad_words"
+OTHER_SAMPLERS = dict.fromkeys(OTHER_REALS.split(), c.c_float)
+OTHER_SAMPLERS |= dict.fromkeys(OTHER_COUNTS.split(), c.c_int)
 
 
 class Settings(c.Structure):
@@ -30,6 +35,8 @@ class Settings(c.Structure):
         ("biases", c.c_int),
         ("allowed", c.c_float),
         ("logprobs", c.c_int),
+        ("llama_order", c.c_bool),
+        *OTHER_SAMPLERS.items(),
     )
 
 
@@ -56,7 +63,7 @@ def open_workload(programs: Path, recording: Path | None, vocab: int) -> c.CDLL:
     library.workload_find.restype = library.workload_member.restype = c.POINTER(Case)
     library.workload_open.restype = library.workload_allows.restype = c.c_bool
     library.workload_history.restype = History
-    library.workload_bias.restype = c.POINTER(c.c_int32)
+    library.workload_bias.restype = library.workload_bad_words.restype = c.POINTER(c.c_int32)
     if not library.workload_open(recording and bytes(recording), vocab):
         raise SystemExit(f"{recording} cannot be read as a recording")
     return library
@@ -75,6 +82,7 @@ class Batch:
         self.members = [member.settings for member in members]
         self.mixed = members[0].name != self.case.contents.name
         self.edits = self.settings.allowed > 0 or self.settings.presence > 0
+        self.others = {name for name in OTHER_SAMPLERS if getattr(self.settings, name)}
         self.row_numbers = torch.arange(self.buffers * self.rows, device=device).view(-1, self.rows)
         # Apart, since a view's alignment would cost the Triton rivals their fastest kernels.
         self.slots = [(rows % self.slot_count).int() for rows in self.row_numbers]
@@ -144,6 +152,11 @@ class Batch:
         pairs = torch.tensor([pairs[: 2 * BIASES] for pairs in lists], dtype=torch.int32)
         tokens, bits = (pairs[:, i::2].contiguous().to(self.device) for i in (0, 1))
         return tokens, bits.view(torch.float32) * (self.per_slot("biases") > 0)[:, None]
+
+    def bad_words(self) -> list[list[int]]:
+        flat = self.library.workload_bad_words(self.case)
+        starts = range(0, self.settings.bad_words * BAD_WORD_LENGTH, BAD_WORD_LENGTH)
+        return [flat[start : start + BAD_WORD_LENGTH - 1] for start in starts]
 
     def given_tokens(self) -> Tensor:
         """A token to score in each row. A rival's cost does not depend on which."""
