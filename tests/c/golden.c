@@ -63,9 +63,87 @@ static const vector vectors[] = {
     {"probabilities-cut", 5003, NEXTOK_F32, PROBABILITIES, 14, 1, 900, 0.8F, 0.1F, false, 0},
     {"draft-probabilities", 64, NEXTOK_F32, DRAFTED, 15, 8, 0, 1, 0, false, 0}};
 
+/* Sets one field of the parameters: a float, or else an int64_t. */
+typedef struct setting {
+    size_t offset;
+    float value;
+    bool is_real;
+} setting;
+
+#define REAL(field, value)                                                                         \
+    { offsetof(nextok_params, field), value, true }
+#define INTEGER(field, value)                                                                      \
+    { offsetof(nextok_params, field), value, false }
+
+/* The samplers of docs/samplers.md, on plain F32 rows. Their lines come after the others. */
+typedef struct other_vector {
+    const char *name;
+    int64_t vocab;
+    nextok_convention convention;
+    bool has_sequences;
+    setting settings[10];
+} other_vector;
+
+#define ALL_CUTS                                                                                   \
+    REAL(temperature, 2), REAL(top_n_sigma, 1.5F), INTEGER(top_k, 60), REAL(typical_p, 0.8F),      \
+        REAL(top_p, 0.9F), REAL(eta_cutoff, 0.02F), REAL(xtc_probability, 0.5F),                   \
+        REAL(xtc_threshold, 0.04F), REAL(dynatemp_range, 1), INTEGER(min_keep, 3)
+
+static const other_vector other_vectors[] = {
+    {"typical", 1000, 0, false, {REAL(typical_p, 0.3F)}},
+    {"typical-greedy", 1000, 0, false, {REAL(typical_p, 0.3F), REAL(temperature, 0)}},
+    {"epsilon", 1000, 0, false, {REAL(epsilon_cutoff, 0.01F)}},
+    {"eta", 1000, 0, false, {REAL(eta_cutoff, 0.5F)}},
+    {"top-h", 1000, 0, false, {REAL(top_h, 0.4F)}},
+    {"top-n-sigma", 1000, 0, false, {REAL(top_n_sigma, 0.125F)}},
+    {"xtc", 1000, 0, false, {REAL(xtc_probability, 0.5F), REAL(xtc_threshold, 0.002F)}},
+    {"min-keep", 1000, 0, false, {REAL(top_p, 0), INTEGER(min_keep, 9)}},
+    {"dynamic-temperature",
+     1000,
+     0,
+     false,
+     {REAL(dynatemp_range, 4), REAL(dynatemp_exponent, 1.5F)}},
+    {"mirostat", 1000, 0, false, {REAL(mirostat_tau, 4), REAL(mirostat_eta, 0.75F)}},
+    {"adaptive-p", 70, 0, false, {REAL(adaptive_target, 0.1F), REAL(adaptive_decay, 0.5F)}},
+    {"all-cuts", 300, NEXTOK_CONVENTION_TRANSFORMERS, false, {ALL_CUTS}},
+    {"all-cuts-llama_cpp", 300, NEXTOK_CONVENTION_LLAMA_CPP, false, {ALL_CUTS}},
+    {"dry", 4, 0, false, {REAL(dry_multiplier, 5), INTEGER(dry_allowed_length, 1)}},
+    {"dry-sequences",
+     4,
+     0,
+     true,
+     {REAL(dry_multiplier, 5), INTEGER(dry_allowed_length, 1), INTEGER(dry_window, 14)}},
+    {"no-repeat-ngram", 4, 0, false, {INTEGER(no_repeat_ngram_size, 3)}}};
+
+#define LINE_COUNT (COUNT(vectors) + COUNT(other_vectors))
+
 static const char *path;
 
-static void start_request(engine *target, const vector *test) {
+static void add_other_settings(const other_vector *other, nextok_params *params,
+                               nextok_request *request) {
+    static const int32_t prompt[] = {0, 1, 2, 3, 0, 1, 2, 0, 0, 1};
+    static const int32_t breakers[] = {3, -1, 2, 0, -1};
+    static const int32_t bad_words[] = {1, 1, -1, 0, 2, 3, -1};
+    for (int i = 0; i < COUNT(other->settings) && other->settings[i].offset > 0; i++) {
+        const setting given = other->settings[i];
+        const int64_t integer = (int64_t)given.value;
+        char *field = (char *)params + given.offset;
+        if (given.is_real) {
+            memcpy(field, &given.value, sizeof given.value);
+        } else {
+            memcpy(field, &integer, sizeof integer);
+        }
+    }
+    if (other->has_sequences) {
+        params->dry_breakers = breakers;
+        params->dry_breakers_length = COUNT(breakers);
+        params->bad_words = bad_words;
+        params->bad_words_length = COUNT(bad_words);
+    }
+    request->prompt = nextok_vector(prompt, NEXTOK_I32, NEXTOK_CPU, COUNT(prompt));
+}
+
+static void start_request(engine *target, const vector *test, const other_vector *other) {
     static const nextok_bias biases[] = {{3, 6.5F}, {17, -INFINITY}, {40, 4}, {64, -2}};
     static const int32_t prompt[] = {3, 5, 5, 8, 13, 21, 34, 55, 40, 40, 40, 1, 2, 60, 61, 62};
     nextok_params params = nextok_default_params();
@@ -84,6 +162,9 @@ static void start_request(engine *target, const vector *test) {
         params.logit_bias = biases;
         params.logit_bias_count = COUNT(biases);
         request.prompt = nextok_vector(prompt, NEXTOK_I32, NEXTOK_CPU, COUNT(prompt));
+    }
+    if (other != NULL) {
+        add_other_settings(other, &params, &request);
     }
     request.params = &params;
     engine_start(target, &request, 1);
@@ -150,11 +231,22 @@ static call make_step(rng *random, pool *owner, const vector *test, int64_t posi
 }
 
 /* The vector's name, and the tokens of all its steps. */
-static void compute_line(backend on, const vector *test, char line[LINE_BYTES]) {
+static void compute_line(backend on, int64_t number, char line[LINE_BYTES]) {
+    const other_vector *other =
+        number < COUNT(vectors) ? NULL : &other_vectors[number - COUNT(vectors)];
+    const vector chosen = other == NULL ? vectors[number]
+                                        : (vector){.name = other->name,
+                                                   .vocab = other->vocab,
+                                                   .dtype = NEXTOK_F32,
+                                                   .seed = 16,
+                                                   .temperature = 1,
+                                                   .top_p = 1,
+                                                   .convention = other->convention};
+    const vector *test = &chosen;
     engine target = engine_create(config_for(on, test->vocab, 1));
     rng random = {(uint64_t)test->vocab};
     int length = snprintf(line, LINE_BYTES, "%s:", test->name);
-    start_request(&target, test);
+    start_request(&target, test, other);
     for (int64_t position = 0; position < STEPS; position++) {
         call step = make_step(&random, &target.memory, test, position);
         nextok_array tokens = run_call(&target, &step).arrays[TOKENS];
@@ -176,9 +268,9 @@ static void tokens_are_the_golden_ones(backend on) {
     }
     char expected[LINE_BYTES];
     char actual[LINE_BYTES];
-    for (int i = 0; i < COUNT(vectors); i++) {
-        compute_line(on, &vectors[i], actual);
-        if (CHECK(fgets(expected, LINE_BYTES, file), "no line for %s", vectors[i].name)) {
+    for (int i = 0; i < LINE_COUNT; i++) {
+        compute_line(on, i, actual);
+        if (CHECK(fgets(expected, LINE_BYTES, file), "no line for %s", actual)) {
             CHECK(strcmp(expected, actual) == 0, "\nexpected %sactual   %s", expected, actual);
         }
     }
@@ -189,9 +281,9 @@ static void tokens_are_the_golden_ones(backend on) {
 static void write_file(void) {
     FILE *file = fopen(path, "w");
     bool written = file != NULL;
-    for (int i = 0; written && i < COUNT(vectors); i++) {
+    for (int i = 0; written && i < LINE_COUNT; i++) {
         char line[LINE_BYTES];
-        compute_line(reference_backend, &vectors[i], line);
+        compute_line(reference_backend, i, line);
         written = fputs(line, file) != EOF;
     }
     CHECK(file != NULL && fclose(file) == 0 && written, "cannot write %s", path);
