@@ -5,7 +5,7 @@ import numpy as np
 from oracle import CONVENTIONS
 
 f32, f64 = np.float32, np.float64
-DRAW, ACCEPTANCE, RESIDUAL = 0, 2, 3
+DRAW, ACCEPTANCE, RESIDUAL, XTC = 0, 2, 3, 4
 
 
 def constants(text):
@@ -85,8 +85,8 @@ def noise(seed, position, purpose, tokens):
     return np.where(tokens % 32 == lane % 32, least, least + extra)
 
 
-def coin(seed, position):
-    high, low = words(seed, position, ACCEPTANCE, 3, 0)[:2, 0].tolist()
+def coin(seed, position, purpose=ACCEPTANCE):
+    high, low = words(seed, position, purpose, 3, 0)[:2, 0].tolist()
     return ((high << 32 | low) >> 11) * 2.0**-53
 
 

@@ -1,6 +1,7 @@
 """The meaning of a step (docs/step.md) in NumPy, sharing nothing with the library.
 
-Edits are float32, because each is defined as one rounded operation. The rest is float64.
+Edits are float32, because each is defined as one rounded operation. The rest is float64. The edits
+of docs/samplers.md are here too, and its cuts are in oracle_cuts.py.
 """
 
 from dataclasses import dataclass, field
@@ -27,6 +28,29 @@ DEFAULTS = {
     "min_tokens": 0,
     "stop_tokens": (),
     "convention": "vllm",
+    "typical_p": 1.0,
+    "epsilon_cutoff": 0.0,
+    "eta_cutoff": 0.0,
+    "top_h": 0.0,
+    "top_n_sigma": 0.0,
+    "xtc_probability": 0.0,
+    "xtc_threshold": 0.1,
+    "min_keep": 1,
+    "dynatemp_range": 0.0,
+    "dynatemp_exponent": 1.0,
+    "mirostat_tau": 0.0,
+    "mirostat_eta": 0.1,
+    "mirostat_mu": None,
+    "adaptive_target": -1.0,
+    "adaptive_decay": 0.9,
+    "adaptive_average": None,
+    "dry_multiplier": 0.0,
+    "dry_base": 1.75,
+    "dry_allowed_length": 2,
+    "dry_window": -1,
+    "dry_breakers": (),
+    "no_repeat_ngram_size": 0,
+    "bad_words": (),
 }
 
 
@@ -65,11 +89,12 @@ class Request:
     def length(self):
         return len(self.prompt) + len(self.output)
 
-    def seen(self, with_prompt):
+    def seen(self, with_prompt, window=None):
         """The tokens that a penalty sees, and whether it needed some that were dropped."""
         first = 0 if with_prompt else len(self.prompt)
-        if self["penalty_window"] >= 0:
-            first = max(first, self.length - self["penalty_window"])
+        window = self["penalty_window"] if window is None else window
+        if window >= 0:
+            first = max(first, self.length - window)
         return (self.prompt + self.output)[max(first, self.dropped) :], first < self.dropped
 
 
@@ -90,6 +115,46 @@ def clamp(values):
     return np.clip(values, -FLT_MAX, FLT_MAX)
 
 
+def shared_end(left, right):
+    """How many tokens two lists have in common at their ends."""
+    pairs = zip(reversed(left), reversed(right), strict=False)
+    return next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(left), len(right)))
+
+
+def banned_by_history(request):
+    """What bad words and n-grams ban, and whether they could have seen a dropped token."""
+    size, words = request["no_repeat_ngram_size"], list(request["bad_words"])
+    held, lost_some = request.seen(True, window=-1)
+    longest = max(map(len, words), default=1)
+    truncated = (size > 0 and lost_some) or request.seen(True, window=longest - 1)[1]
+    if size > 0:
+        words += [held[i : i + size] for i in range(len(held) - size + 1)]
+    return [w[-1] for w in words if shared_end(w[:-1], held) == len(w) - 1], truncated
+
+
+def dry_penalties(request, vocab):
+    """What DRY subtracts from each token, and whether it could have seen a dropped one."""
+    penalties = np.zeros(vocab)
+    if request["dry_multiplier"] == 0:
+        return penalties.astype(np.float32), False
+    tokens, truncated = request.seen(True, window=request["dry_window"])
+    breakers = [list(breaker) for breaker in request["dry_breakers"]]
+    spans = [
+        (start, start + len(breaker))
+        for breaker in breakers
+        for start in range(len(tokens))
+        if tokens[start : start + len(breaker)] == breaker
+    ]
+    unbroken = tokens[max(spans, default=(0, 0))[1] :]
+    for place, token in enumerate(tokens[1:], 1):  # nothing came before the first
+        excess = shared_end(tokens[:place], unbroken) - request["dry_allowed_length"]
+        if excess >= 0 and [token] not in breakers:
+            with np.errstate(over="ignore"):
+                penalty = request["dry_multiplier"] * np.float64(request["dry_base"]) ** excess
+            penalties[token] = max(penalties[token], penalty)
+    return clamp(penalties).astype(np.float32), truncated
+
+
 def allowed_by(request, logits, mask):
     vocab = len(logits)
     allowed = np.ones(vocab, bool)
@@ -99,6 +164,7 @@ def allowed_by(request, logits, mask):
     if request["allowed_tokens"] is not None:
         allowed &= np.isin(np.arange(vocab), request["allowed_tokens"])
     allowed[[token for token, bias in request["logit_bias"].items() if bias == -np.inf]] = False
+    allowed[banned_by_history(request)[0]] = False
     if len(request.output) < request["min_tokens"]:
         without_stops = allowed & ~np.isin(np.arange(vocab), request["stop_tokens"])
         if (logits[without_stops] > -np.inf).any():
@@ -116,7 +182,9 @@ def edit(request, values):
     bias = np.zeros_like(values)
     bias[list(request["logit_bias"])] = list(request["logit_bias"].values())
     rep, freq, pres = (request[f"{x}_penalty"] for x in ("repetition", "frequency", "presence"))
+    dry, dry_truncated = dry_penalties(request, len(values))
     edits = {
+        "dry": lambda x: x - dry,
         "bias": lambda x: x + bias,
         "rep": lambda x: np.where(repeated, np.where(x > 0, x / rep, x * rep), x),
         "freq": lambda x: x - clamp(freq * counts),
@@ -124,10 +192,10 @@ def edit(request, values):
     }
     live = values > -np.inf
     with np.errstate(all="ignore"):
-        for name in convention.edits.split():
+        for name in [*convention.edits.split(), "dry"]:
             values = np.where(live, clamp(edits[name](values)), values)
     truncated = (rep != 1 and repetition_truncated) or ((freq or pres) and counts_truncated)
-    return values, bool(truncated)
+    return values, bool(truncated or dry_truncated or banned_by_history(request)[1])
 
 
 def cut(request, ranked_values, temperature, slack):

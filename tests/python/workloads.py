@@ -99,3 +99,81 @@ def columns(backend, settings):
     arrays["seed"] = np.array([row["seed"] for row in settings], np.uint64).view(np.int64)
     keywords = {name: backend.put(array) for name, array in arrays.items()}
     return keywords | {"convention": [row["convention"] for row in settings]}
+
+
+def random_other_cuts(rng):
+    """One or a few of the cuts of docs/samplers.md."""
+    cutoffs = [1e-7, 3e-4, 0.004, 0.03, 0.3]
+    steering = [
+        {
+            "mirostat_tau": pick(rng, [0.3, 2, 5, 9]),
+            "mirostat_eta": pick(rng, [0, 0.1, 1]),
+            "mirostat_mu": pick(rng, [None, None, -1, 2.5, 7.5]),
+        },
+        {
+            "adaptive_target": pick(rng, [0, 0.1, 0.4, 1]),
+            "adaptive_decay": pick(rng, [0, 0.5, 0.9, 0.99]),
+            "adaptive_average": pick(rng, [None, 0, 0.25, 1]),
+        },
+    ]
+    choices = [
+        {"typical_p": pick(rng, [0, 0.2, 0.9, 0.99, rng.random()])},
+        {"epsilon_cutoff": pick(rng, cutoffs)},
+        {"eta_cutoff": pick(rng, cutoffs)},
+        {"top_h": pick(rng, [0.01, 0.4, 0.9, rng.random()])},
+        {"top_n_sigma": pick(rng, [0.3, 1, 2, 5])},
+        {
+            "xtc_probability": pick(rng, [0.5, 1, 1]),
+            "xtc_threshold": pick(rng, [0, 0.003, 0.03, 0.11, 0.6]),
+        },
+        {"dynatemp_range": pick(rng, [0.3, 1, 4]), "dynatemp_exponent": pick(rng, [0, 0.5, 1, 3])},
+        *[pick(rng, steering)] * 2,
+    ]
+    params = {"min_keep": pick(rng, [0, 1, 1, 1, 1, 2, 7, 200])}
+    if rng.random() < 0.5:
+        params |= {"top_k": 0, "top_p": 1, "min_p": 0}
+    if rng.random() < 0.3:
+        params["convention"] = "llama_cpp"
+    for _ in range(pick(rng, [1, 1, 1, 2, 3, 7])):
+        params |= pick(rng, choices)
+    return params
+
+
+def repeating_tokens(rng, alphabet, count):
+    """A cycle with slips, so that runs of every length recur."""
+    cycle = np.resize(rng.choice(alphabet, pick(rng, [1, 2, 3, 7])), count)
+    slips = rng.random(count) < pick(rng, [0, 0.05, 0.3, 1])
+    return np.where(slips, rng.choice(alphabet, count), cycle).tolist()
+
+
+def random_repeat_edits(rng, alphabet):
+    def sequences():
+        lengths = rng.choice([1, 2, 2, 3, 3, 5], pick(rng, [1, 2, 5]))
+        return [rng.choice(alphabet, length).tolist() for length in lengths]
+
+    dry = {
+        "dry_multiplier": pick(rng, [0.8, 3, 1e30]),
+        "dry_base": pick(rng, [1, 1.1, 1.75, 1e4]),
+        "dry_allowed_length": pick(rng, [0, 1, 1, 2, 2, 5]),
+        "dry_window": pick(rng, [-1, -1, -1, 0, 1, 3, 10, 30]),
+        "dry_breakers": pick(rng, [(), sequences()]),
+    }
+    ngrams, words = {"no_repeat_ngram_size": pick(rng, [1, 2, 3, 6])}, {"bad_words": sequences()}
+    return pick(rng, [dry, dry, dry, ngrams, words, dry | ngrams | words])
+
+
+def with_other_samplers(rng, row, history=60):
+    """A random request that uses docs/samplers.md's cuts, its edits or both."""
+    request = random_request(rng, row, history)
+    mix = pick(rng, ["cuts", "cuts", "edits", "cuts and edits"])
+    if "cuts" in mix:
+        request.params |= random_other_cuts(rng)
+    if "edits" in mix:
+        alphabet = np.argsort(-np.nan_to_num(row))[: pick(rng, [2, 3, 5])]
+        tokens = repeating_tokens(rng, alphabet, request.length)
+        request.params |= random_repeat_edits(rng, alphabet)
+        request.prompt, request.output = (
+            tokens[: len(request.prompt)],
+            tokens[len(request.prompt) :],
+        )
+    return request
