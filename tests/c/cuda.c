@@ -165,6 +165,34 @@ static void host_scalars_are_captured_by_value(void) {
     check_and_destroy(&both);
 }
 
+/* Under the global mode, CUDA would refuse their allocations and waits, and end the capture. */
+static void other_samplers_come_and_go_during_a_capture(void) {
+    pair both = pair_create(__func__, 1000, 4);
+    const call request = next_call(&both, SAMPLER_SAMPLE);
+    const call captured = place_call(&both.device, &request);
+    void *stream = stream_create(cuda_backend.device);
+    nextok_sampler *other = NULL;
+    nextok_request *history = NULL;
+    nextok_params params = nextok_default_params();
+    nextok_request with_room = nextok_default_request();
+    params.dry_multiplier = 1;
+    with_room.params = &params;
+    begin_capture(&both);
+    MUST(nextok_sampler_create(&both.device.config, &other));
+    MUST(nextok_sampler_start(other, &with_room, 1, stream));
+    MUST(invoke(&both.device, &captured));
+    MUST(nextok_sampler_history(other, 0, &history, stream));
+    nextok_sampler_destroy(other);
+    cudaGraphExec_t graph = end_capture(&both);
+    CHECK(history->params->dry_multiplier == 1, "the other sampler lost its request");
+    MUST_CUDA(cudaGraphLaunch(graph, both.device.memory.stream));
+    check_against_host(&both, &request, &captured);
+    MUST_CUDA(cudaGraphExecDestroy(graph));
+    nextok_history_free(history);
+    stream_destroy(stream);
+    check_and_destroy(&both);
+}
+
 /* A refusal must leave the capture valid and empty. */
 static void end_empty_capture(pair *both) {
     cudaGraph_t graph = NULL;
@@ -343,6 +371,7 @@ static void run_tests(bool blocking) {
     one_graph_serves_changing_requests(32000, 5, STATELESS_SAMPLE, STATELESS_PROCESS, false);
     host_scalars_are_captured_by_value();
     what_a_replay_would_get_wrong_is_refused();
+    other_samplers_come_and_go_during_a_capture();
 }
 
 #endif

@@ -68,6 +68,10 @@ static void start_guarded(engine *target, guarded_arrays *guards, nextok_request
         guard_list(guards, params.allowed_tokens, params.allowed_token_count * sizeof(int32_t));
     params.stop_tokens =
         guard_list(guards, params.stop_tokens, params.stop_token_count * sizeof(int32_t));
+    params.dry_breakers =
+        guard_list(guards, params.dry_breakers, params.dry_breakers_length * sizeof(int32_t));
+    params.bad_words =
+        guard_list(guards, params.bad_words, params.bad_words_length * sizeof(int32_t));
     request.params = guard_list(guards, &params, sizeof params);
     request.prompt = guard(guards, request.prompt, PROT_READ);
     request.output = guard(guards, request.output, PROT_READ);

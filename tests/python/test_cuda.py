@@ -6,7 +6,7 @@ import pytest
 import nextok
 from harness import Backend, assert_close, host, listed, pack_mask
 from oracle import BAD_INPUT, BAD_SLOT, Request
-from workloads import likely_tokens, random_batch, random_request, random_row
+from workloads import likely_tokens, random_batch, random_request, random_row, with_other_samplers
 
 torch = pytest.importorskip("torch", reason="the CUDA tests hold their arrays in PyTorch")
 
@@ -42,8 +42,10 @@ class Twins:
         self.gpu, self.cpu = (on.serving(VOCAB, requests, 32) for on in (cuda, REFERENCE))
 
     def change_requests(self):
+        """Only here do the samplers of docs/samplers.md come in, so a graph has not seen them."""
         started, forked, updated = self.rng.permutation(SLOTS)[:3].tolist()
-        new, changed = (random_request(self.rng, self.rows[s], 10) for s in (started, updated))
+        make = with_other_samplers if self.rng.random() < 0.6 else random_request
+        new, changed = (make(self.rng, self.rows[s], 10) for s in (started, updated))
         for sampler in (self.gpu, self.cpu):
             sampler.start(started, nextok.Params(**new.params), new.prompt, new.output)
             sampler.fork(started, forked, seed=forked)
@@ -89,6 +91,22 @@ def test_one_graph_of_rewind_append_and_sample_serves_changing_requests(cuda):
         refill(buffers, **arrays)
         graph.replay()
         twins.assert_agree(out, step(twins.cpu, **arrays), "kept_count", "kept_mask")
+
+
+def test_one_graph_of_tokens_alone_serves_samplers_that_keep_state(cuda):
+    """Tokens alone have their own code, and these slots take their room after the capture."""
+    twins = Twins(cuda, np.random.default_rng(4))
+    logits, slots = cuda.put(twins.rows), cuda.put(np.arange(SLOTS))
+    graph, out = capture(lambda: twins.gpu.sample(logits, slots))
+    for _ in range(25):
+        twins.change_requests()
+        for _ in range(4):
+            graph.replay()
+            expected = twins.cpu.sample(twins.rows, np.arange(SLOTS))
+            assert listed(out.tokens) == listed(expected.tokens)
+            assert listed(out.status) == listed(expected.status)
+        for slot in range(SLOTS):
+            assert twins.gpu.history(slot) == twins.cpu.history(slot)
 
 
 @pytest.mark.parametrize("kind", ["chain", "tree", "rejection sampling"])
@@ -189,7 +207,7 @@ def test_calls_do_not_wait_for_the_device(cuda):
     sampler, logits = cuda.started(8), cuda.put([[0.0] * 8])
 
     def calls():
-        sampler.start(0, nextok.Params(logit_bias={1: 1}), prompt=[1, 2])
+        sampler.start(0, nextok.Params(logit_bias={1: 1}, dry_multiplier=1), prompt=[1, 2])
         sampler.fork(0, 1)
         sampler.update(1, output=[3])
         sampler.append([0], [1])

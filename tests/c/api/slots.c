@@ -33,6 +33,8 @@ void bad_configurations_are_refused(backend on) {
     BAD_CONFIG(max_logit_bias, INT64_MAX, "9223372036854775807");
     BAD_CONFIG(max_stop_tokens, -1, "-1");
     BAD_CONFIG(max_stop_tokens, INT64_MAX, "9223372036854775807");
+    BAD_CONFIG(max_sequence_tokens, -1, "-1");
+    BAD_CONFIG(max_sequence_tokens, INT64_MAX, "9223372036854775807");
     BAD_CONFIG(fallback_token, -1, "-1");
     BAD_CONFIG(fallback_token, VOCAB, "100");
     BAD_CONFIG(threads, -1, "-1");
@@ -125,6 +127,66 @@ static void check_lists(fixture *setup) {
     BAD_LIST(stop_tokens, stop_token_count, tokens, 257, "257 256");
 }
 
+#define BAD_SIZE(field)                                                                            \
+    (BAD_PARAM(field, -0.5F, "-0.5"), BAD_PARAM(field, INFINITY, "inf"),                           \
+     BAD_PARAM(field, NAN, "nan"))
+#define BAD_SHARE(field) (BAD_SIZE(field), BAD_PARAM(field, 1.5F, "1.5"))
+
+static void check_other_samplers(fixture *setup) {
+    nextok_params params;
+    BAD_SHARE(typical_p);
+    BAD_SHARE(epsilon_cutoff);
+    BAD_SHARE(eta_cutoff);
+    BAD_SHARE(top_h);
+    BAD_SHARE(xtc_probability);
+    BAD_SHARE(xtc_threshold);
+    BAD_SHARE(adaptive_decay);
+    BAD_SIZE(top_n_sigma);
+    BAD_SIZE(dynatemp_range);
+    BAD_SIZE(dynatemp_exponent);
+    BAD_SIZE(mirostat_tau);
+    BAD_SIZE(mirostat_eta);
+    BAD_SIZE(dry_multiplier);
+    BAD_SIZE(dry_base);
+    BAD_PARAM(dry_base, 0.5F, "0.5");
+    BAD_PARAM(mirostat_mu, -INFINITY, "-inf");
+    BAD_PARAM(adaptive_target, 1.5F, "1.5");
+    BAD_PARAM(adaptive_target, NAN, "nan");
+    BAD_PARAM(adaptive_decay, 1, "0.99");
+    BAD_PARAM(adaptive_average, -0.5F, "-0.5");
+    BAD_PARAM(adaptive_average, 1.5F, "1.5");
+    BAD_PARAM(min_keep, -1, "-1");
+    BAD_PARAM(dry_allowed_length, -1, "-1");
+    BAD_PARAM(dry_window, -2, "-2");
+    BAD_PARAM(no_repeat_ngram_size, -1, "-1");
+    params = nextok_default_params();
+    params.mirostat_tau = 5;
+    params.adaptive_target = 0;
+    check_params(setup, BAD_VALUE("mirostat_tau adaptive_target"), &params);
+}
+
+/* A length past the limit must be refused before the list is read. */
+#define BAD_SEQUENCES(list, length, shown)                                                         \
+    (BAD_LIST(dry_breakers, dry_breakers_length, list, length, shown),                             \
+     BAD_LIST(bad_words, bad_words_length, list, length, shown))
+
+static void check_sequences(fixture *setup) {
+    static const int32_t tokens[] = {VOCAB, -1, -2, -1, 57, -1, -1};
+    nextok_params params;
+    BAD_SEQUENCES(&tokens[0], 2, "100");
+    BAD_SEQUENCES(&tokens[2], 2, "-2");
+    BAD_SEQUENCES(&tokens[4], 1, "57 -1");
+    BAD_SEQUENCES(&tokens[3], 3, "empty");
+    BAD_SEQUENCES(&tokens[4], 3, "empty");
+    BAD_SEQUENCES(NULL, 2, "NULL");
+    BAD_SEQUENCES(&tokens[4], 32769, "32769 max_sequence_tokens");
+    BAD_SEQUENCES(&tokens[4], SIZE_MAX, "max_sequence_tokens");
+    params.dry_breakers = &tokens[4];
+    params.dry_breakers_length = 2;
+    params.bad_words_length = 32767;
+    check_params(setup, BAD_VALUE("bad_words 32767 32766"), &params);
+}
+
 #define BAD_REQUEST(expected, change)                                                              \
     (request = nextok_default_request(), (change), check_request(setup, expected, request))
 
@@ -156,6 +218,8 @@ void bad_parameters_are_refused(backend on) {
     fixture setup = fixture_create(on);
     check_numbers(&setup);
     check_lists(&setup);
+    check_other_samplers(&setup);
+    check_sequences(&setup);
     check_requests(&setup);
     fixture_destroy(&setup);
 }

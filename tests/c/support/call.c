@@ -197,18 +197,23 @@ static nextok_request *history_or_null(engine *target, int64_t slot) {
     return error == NEXTOK_OK ? history : NULL;
 }
 
-bool slots_agree(engine *expected, engine *actual, int64_t slot) {
-    engine *engines[2] = {expected, actual};
-    nextok_request *held[2] = {history_or_null(expected, slot), history_or_null(actual, slot)};
-    bool agree = held[0] && held[1] ? same_request(held[0], held[1]) : held[0] == held[1];
-    for (int i = 0; i < 2; i++) {
-        if (held[i] != NULL) {
-            if (!agree) {
-                print_request(engines[i]->config.backend, held[i]);
-            }
-            nextok_history_free(held[i]);
-        }
+bool slot_holds(engine *target, int64_t slot, const nextok_request *expected) {
+    nextok_request *held = history_or_null(target, slot);
+    bool agree = held && expected ? same_request(expected, held) : held == expected;
+    if (!agree && expected != NULL) {
+        print_request("expected", expected);
     }
+    if (!agree && held != NULL) {
+        print_request(nextok_sampler_backend(target->sampler), held);
+    }
+    nextok_history_free(held);
+    return agree;
+}
+
+bool slots_agree(engine *expected, engine *actual, int64_t slot) {
+    nextok_request *held = history_or_null(expected, slot);
+    bool agree = slot_holds(actual, slot, held);
+    nextok_history_free(held);
     return agree;
 }
 

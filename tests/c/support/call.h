@@ -116,6 +116,9 @@ bool check_outputs(const call *expected, const call *actual, double tolerance, c
  * not. */
 bool slots_agree(engine *expected, engine *actual, int64_t slot);
 
+/* Whether a slot's history is `expected`, where NULL stands for a slot that is not running. */
+bool slot_holds(engine *target, int64_t slot, const nextok_request *expected);
+
 /* Records a failure for each slot on which the engines disagree. */
 void check_slots(engine *expected, engine *actual);
 

@@ -5,6 +5,9 @@ nextok_request *example_requests(workload *source, pool *owner, int64_t count) {
     nextok_params *params = pool_allocate(owner, (size_t)count * sizeof *params);
     for (int64_t i = 0; i < count; i++) {
         params[i] = random_params(source, owner);
+        if (one_in(&source->random, 2)) {
+            add_other_samplers(source, owner, &params[i]);
+        }
         requests[i] = nextok_default_request();
         requests[i].slot = i;
         requests[i].params = &params[i];
@@ -12,6 +15,10 @@ nextok_request *example_requests(workload *source, pool *owner, int64_t count) {
         requests[i].output = new_vector(owner, NEXTOK_I64, 5);
         fill_tokens(source, requests[i].prompt, true);
         fill_tokens(source, requests[i].output, false);
+        if (one_in(&source->random, 2)) {
+            fill_repeats(source, requests[i].prompt);
+            fill_repeats(source, requests[i].output);
+        }
     }
     return requests;
 }
