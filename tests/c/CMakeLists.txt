@@ -44,6 +44,30 @@ add_c_test(shards
   SOURCES parity/drafts.c parity/inputs.c shards/compare.c shards/group.c shards/main.c
           shards/protocol.c shards/random.c shards/requests.c shards/rows.c shards/standard.c)
 
+set(fuzz_sources fuzz/arbitrary.c fuzz/operators.c fuzz/target.c)
+if(NEXTOK_SANITIZE MATCHES fuzzer)
+  add_c_test(fuzz SOURCES ${fuzz_sources}
+    ARGUMENTS -seed=1 -runs=1000 -max_len=600 -len_control=0 -use_cmp=0 -verbosity=0)
+  target_link_options(test_fuzz PRIVATE -fsanitize=fuzzer)
+else()
+  add_c_test(fuzz SOURCES ${fuzz_sources} fuzz/main.c)
+endif()
+
+string(COMPARE NOTEQUAL "${NEXTOK_SANITIZE}" "" sanitized)
+if(sanitized OR CMAKE_CROSSCOMPILING)
+  set(soak_steps 20000)
+endif()
+add_c_test(resources
+  SOURCES resources/failures.c resources/ledger.c resources/main.c resources/soak.c
+  ARGUMENTS ${soak_steps})
+set(wrapped malloc calloc realloc aligned_alloc posix_memalign free pthread_create)
+if(NEXTOK_HAS_CUDA)
+  list(APPEND wrapped cudaMalloc cudaMallocHost cudaFree cudaFreeHost)
+endif()
+list(TRANSFORM wrapped PREPEND LINKER:--wrap=)
+target_link_options(test_resources PRIVATE ${wrapped})
+target_compile_definitions(test_resources PRIVATE TESTS_SANITIZED=${sanitized})
+
 function(add_header_test name source)
   add_executable(test_${name} ${source})
   set_target_properties(test_${name} PROPERTIES
