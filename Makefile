@@ -7,6 +7,7 @@
 #   make abi-baseline              record the header's ABI as the one to keep
 #   make wheel                     build the Python package in build/dist
 #   make lint                      formatting, clang-tidy, ruff and mypy
+#   make llama [ARGS=...]      generate with llama.cpp, with and without nextok
 #   make bench, make bench-gpu
 #
 # NEXTOK_CUDA=ON or OFF decides whether the wheel has the CUDA back end, which it otherwise
@@ -99,7 +100,7 @@ test-gpu:
 		PYTHONPATH=$(abspath $(BUILD))/gpu/python$${PYTHONPATH:+:$$PYTHONPATH} \
 		$(call pytest,$(PYTHON)) && exit $$c_tests
 
-C_FILES = $(shell find $(wildcard adapters) bench examples include python src tests \
+C_FILES = $(shell find adapters bench examples include python src tests \
 	-name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 
 # clang-tidy reads what a CPU-only configuration compiles; nothing is built.
@@ -116,4 +117,4 @@ clean:
 	rm -rf $(BUILD)
 
 include bench/bench.mk
--include adapters/llama/llama.mk
+include adapters/llama/llama.mk

@@ -1,0 +1,37 @@
+/* nextok as a sampler for llama.cpp. See docs/llama.md.
+ *
+ * As in llama.cpp itself, a call that fails returns a null value and says why in llama.cpp's log.
+ *
+ * SPDX-License-Identifier: Apache-2.0 */
+#ifndef NEXTOK_LLAMA_H
+#define NEXTOK_LLAMA_H
+
+#include <llama.h>
+#include <nextok.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* A sampler that edits, cuts and selects, and so is the last of its chain. It remembers at least
+ * `n_ctx` tokens, and those that it accepts before its first draw are the prompt. The parameters
+ * and their lists are copied. Free it with llama_sampler_free, or give it to a chain. */
+struct llama_sampler *nextok_llama_sampler_init(int32_t n_vocab, int32_t n_ctx,
+                                                const nextok_params *params);
+
+/* As llama_sampler_sample: draws from the context's index-th logits, and accepts the token. It is
+ * faster for a sampler from nextok_llama_sampler_init, which reads the logits where they are. For
+ * such a sampler it returns LLAMA_TOKEN_NULL, and accepts nothing, if no token can be drawn. */
+llama_token nextok_llama_sample(struct llama_sampler *sampler, struct llama_context *context,
+                                int32_t index);
+
+/* The token sequences that llama.cpp makes of DRY's breaker strings, for nextok_params'
+ * dry_breakers and dry_breakers_length. Release the result with free. */
+int32_t *nextok_llama_dry_breakers(const struct llama_vocab *vocab, const char *const *strings,
+                                   size_t count, size_t *length);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* NEXTOK_LLAMA_H */
