@@ -1,0 +1,120 @@
+"""llama.cpp's own samplers, from the libllama at NEXTOK_LLAMA_PREFIX, set up from Params."""
+
+import ctypes
+import functools
+import os
+from ctypes import c_bool, c_float, c_int32, c_int64, c_size_t, c_uint32, c_void_p
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import nextok
+
+CONTEXT = 4096
+CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+# The entry point of llama.cpp's own tests, which takes breakers as tokens and so needs no model.
+INIT_DRY = "_Z30llama_sampler_init_dry_testingiffiiRKSt6vectorIS_IiSaIiEESaIS1_EE"
+
+
+class Candidates(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("size", c_size_t), ("selected", c_int64), ("sorted", c_bool))
+
+
+@functools.cache
+def library():
+    prefix = os.environ.get("NEXTOK_LLAMA_PREFIX")
+    if not prefix:
+        pytest.skip("NEXTOK_LLAMA_PREFIX does not say where llama.cpp is installed")
+    return ctypes.CDLL(str(Path(prefix, "lib", "libllama.so")))
+
+
+def call(name, *arguments):
+    function = library()[name]
+    function.restype = c_void_p
+    return c_void_p(function(*arguments))
+
+
+def address(array):
+    return c_void_p(array.ctypes.data)
+
+
+def std_vector(array):
+    """A std::vector is its begin, its end, and the end of its storage."""
+    return [array.ctypes.data, *[array.ctypes.data + array.nbytes] * 2]
+
+
+def init_dry(p):
+    sequences = [np.array(sequence, np.int32) for sequence in p.dry_breakers]
+    vectors = np.array([std_vector(sequence) for sequence in sequences], np.uintp)
+    outer = np.array(std_vector(vectors), np.uintp)
+    amounts = c_float(p.dry_multiplier), c_float(p.dry_base), p.dry_allowed_length, p.dry_window
+    if sequences:
+        return call(INIT_DRY, CONTEXT, *amounts, address(outer))
+    return call("llama_sampler_init_dry", None, CONTEXT, *amounts, None, c_size_t(0))
+
+
+def make_samplers(p, vocab):
+    """In llama.cpp's default order. Each makes itself a no-op if its parameter is off."""
+
+    def init(name, *arguments):
+        return call(f"llama_sampler_init_{name}", *arguments)
+
+    def reals(*names):
+        return [c_float(getattr(p, name)) for name in names]
+
+    bias = np.array(list(p.logit_bias.items()), [("token", np.int32), ("bias", np.float32)])
+    window = CONTEXT if p.penalty_window < 0 else p.penalty_window
+    keep, seed = c_size_t(p.min_keep), c_uint32(1)
+    if p.mirostat_tau > 0:
+        last = init("mirostat_v2", seed, *reals("mirostat_tau", "mirostat_eta"))
+    else:  # with a negative target, this is a plain draw
+        last = init("adaptive_p", *reals("adaptive_target", "adaptive_decay"), seed)
+    penalties = reals("repetition_penalty", "frequency_penalty", "presence_penalty")
+    return [
+        init("logit_bias", vocab, len(bias), address(bias)),
+        init("penalties", window, *penalties),
+        init_dry(p),
+        init("top_n_sigma", *reals("top_n_sigma")),
+        init("top_k", p.top_k),
+        init("typical", *reals("typical_p"), keep),
+        init("top_p", *reals("top_p"), keep),
+        init("min_p", *reals("min_p"), keep),
+        init("xtc", *reals("xtc_probability", "xtc_threshold"), keep, seed),
+        init("temp_ext", *reals("temperature", "dynatemp_range", "dynatemp_exponent")),
+        last,
+    ]
+
+
+class Chain:
+    def __init__(self, settings, vocab, history=()):
+        self.samplers = make_samplers(nextok.Params(**settings), vocab)
+        for token in history:
+            self.accept(token)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for sampler in self.samplers:
+            call("llama_sampler_free", sampler)
+
+    def accept(self, token):
+        for sampler in self.samplers:
+            call("llama_sampler_accept", sampler, c_int32(token))
+
+    def apply(self, row):
+        """The final value of each token, -inf if it is gone, and the token that was drawn."""
+        left = np.zeros(len(row), CANDIDATE)
+        left["id"], left["logit"] = np.arange(len(row)), row
+        for sampler in self.samplers:
+            # llama.cpp would count -inf among the candidates, which makes typical's entropy NaN.
+            finite = left["logit"] > -np.inf
+            left = left if finite.all() else left[finite]
+            array = Candidates(address(left), len(left), -1, False)
+            call("llama_sampler_apply", sampler, ctypes.byref(array))
+            first = (array.data - left.ctypes.data) // CANDIDATE.itemsize
+            left = left[first : first + array.size]
+        values = np.full(len(row), -np.inf, np.float32)
+        values[left["id"]] = left["logit"]
+        return values, int(left["id"][array.selected])
