@@ -596,6 +596,50 @@ NEXTOK_API nextok_error nextok_apply_token_bitmask(const nextok_config *config, 
                                                    nextok_array mask, int64_t vocab_size,
                                                    nextok_array indices, void *stream);
 
+/* ---- Explaining a step ---------------------------------------------------------------------- */
+
+#define NEXTOK_MAX_CAUSES 12
+
+/* What a step does to one token. A cause is the name of the field of nextok_params that turns it
+ * on, or "mask" or "logits", and is never freed. The lists end at a NULL. */
+typedef struct nextok_candidate {
+    const char *bans[NEXTOK_MAX_CAUSES];
+    const char *edits[NEXTOK_MAX_CAUSES]; /* those that changed its value, in their order */
+    const char *cut;                      /* the one that removed it, or NULL */
+    int32_t token;
+    float raw;
+    float edited;      /* before the temperature; -inf if it is banned */
+    float probability; /* of being drawn */
+} nextok_candidate;
+
+typedef struct nextok_explanation {
+    size_t size;
+    /* The candidates are the first n tokens by raw value, the first n by edited value, and the one
+     * that is drawn. n is at most NEXTOK_MAX_TOP_LOGPROBS. */
+    int64_t n;
+    nextok_candidate *candidates; /* room for 2 n + 1, in host memory; filled by edited value */
+    /* Results. */
+    int64_t candidate_count;
+    int64_t kept_count;
+    double temperature; /* in use at this step; 0 if it is greedy or nothing can be drawn */
+    int32_t token;
+    int32_t status;
+} nextok_explanation;
+
+static inline nextok_explanation nextok_default_explanation(void) {
+    nextok_explanation explanation;
+    memset(&explanation, 0, sizeof explanation);
+    explanation.size = sizeof explanation;
+    return explanation;
+}
+
+/* Tells what nextok_sampler_sample would do with one row of logits and its optional mask, and
+ * changes nothing. It is slow: it sorts the row on the host, and on CUDA waits for the device.
+ * Shards are refused. */
+NEXTOK_API nextok_error nextok_sampler_explain(nextok_sampler *sampler, int64_t slot,
+                                               nextok_array logits, nextok_array mask,
+                                               nextok_explanation *explanation, void *stream);
+
 #ifdef __cplusplus
 }
 #endif

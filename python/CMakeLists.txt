@@ -21,6 +21,7 @@ configure_file("${dlpack_header}" include/dlpack.h COPYONLY)
 Python_add_library(nextok_python MODULE
   ext/arrays.c
   ext/call.c
+  ext/explain.c
   ext/lists.c
   ext/module.c
   ext/ops.c

@@ -34,6 +34,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = watch_forks() ? PyModule_Create(&definition) : NULL;
     if (!module || PyModule_AddFunctions(module, sampler_functions) != 0 ||
         PyModule_AddFunctions(module, step_functions) != 0 ||
+        PyModule_AddFunctions(module, explain_functions) != 0 ||
         PyModule_AddFunctions(module, ops_functions) != 0 ||
         PyModule_AddStringConstant(module, "VERSION", nextok_version()) != 0 ||
         PyModule_AddIntConstant(module, "MAX_TOP_LOGPROBS", NEXTOK_MAX_TOP_LOGPROBS) != 0 ||

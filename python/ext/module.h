@@ -4,6 +4,7 @@
 
 #include <Python.h>
 
+extern PyMethodDef explain_functions[];
 extern PyMethodDef ops_functions[];
 extern PyMethodDef sampler_functions[];
 extern PyMethodDef step_functions[];

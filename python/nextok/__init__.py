@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from nextok import _native
+from nextok._explain import Explanation
 from nextok._params import Params
 from nextok._results import Result, Status, StatusError
 from nextok._sampler import History, Sampler
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from nextok import transformers as transformers
 
 __all__ = [
+    "Explanation",
     "History",
     "Params",
     "Result",

@@ -68,6 +68,11 @@ def verify(
     handle: Handle, batch: _Batch, drafts: _Drafts, mode: str, result: Result, /
 ) -> None: ...
 
+# Returns the token, the status, the temperature, the kept count and each Candidate's first fields.
+def explain(
+    handle: Handle, logits: Array, slot: int, mask: Array, n: int, /
+) -> tuple[int, int, float, int, list[tuple[Any, ...]]]: ...
+
 # counts, logit_bias, frequency, presence, repetition
 _Pool: TypeAlias = tuple[Array, Array, Array, Array, Array]
 

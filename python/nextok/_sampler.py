@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nextok import _frameworks, _native, _results, _shards
+from nextok._explain import Explanation, explain
 from nextok._frameworks import Array
 from nextok._params import Params, as_tuple
 from nextok._results import Layout, Result, is_ready_for_sample, shape_of, step_layout
@@ -189,6 +190,20 @@ class Sampler:
         """Reads a running request, with the seed in use. On CUDA this waits for the device."""
         prompt, output, keywords = _native.history(self._handle, slot)
         return History(prompt, output, Params(**keywords))
+
+    def explain(
+        self, logits: Array, slot: int, mask: Array = None, *, n: int = 10, tokenizer: object = None
+    ) -> Explanation:
+        """Tells what `sample` would do with one row and why, and changes nothing.
+
+        It is for debugging: it sorts the row on the CPU, and on CUDA waits for the device.
+
+        Args:
+            logits: One row, as a vector or [1, >= vocab_size]; likewise `mask`.
+            n: Describes the first n tokens by raw value, those by edited value, and the drawn one.
+            tokenizer: Anything whose `decode([token])` gives the token's text.
+        """
+        return explain(self._handle, logits, slot, mask, n, tokenizer)
 
     def append(self, slots: Array, tokens: Array, *, status: Array = None) -> None:
         """Appends tokens that were chosen elsewhere: [rows] or [rows, n], padded with -1.

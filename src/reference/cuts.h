@@ -15,6 +15,15 @@ static inline float value_at(ranking ranked, int32_t index) {
     return nt_key_value(ranked.keys[index]);
 }
 
+/* The token's index, or the count if it is not there. */
+static inline int32_t index_of(ranking ranked, int32_t token) {
+    int32_t index = 0;
+    while (index < ranked.count && nt_key_token(ranked.keys[index]) != token) {
+        index++;
+    }
+    return index;
+}
+
 static inline uint64_t sum_of(ranking ranked, nt_measure measure) {
     uint64_t sum = 0;
     for (int32_t i = 0; i < ranked.count; i++) {

@@ -66,15 +66,19 @@ static void mark_dry(const nt_row *row, nt_tally *tallies) {
     }
 }
 
-static void mark_bans(const nt_row *row, nt_tally *tallies) {
+void nt_reference_mark_ngrams(const nt_row *row, nt_tally *tallies) {
     const nt_state *state = &row->state;
-    const nt_marking *marking = &state->rules.marking;
-    const int32_t prefix = marking->ngram_size - 1;
+    const int32_t prefix = state->rules.marking.ngram_size - 1;
     for (int64_t index = state->oldest; prefix >= 0 && index < state->position; index++) {
         if (repeat_before(row, index, state->oldest, prefix) == prefix) {
             tallies[token_at(row, index)].mark = -INFINITY;
         }
     }
+}
+
+void nt_reference_mark_bad_words(const nt_row *row, nt_tally *tallies) {
+    const nt_state *state = &row->state;
+    const nt_marking *marking = &state->rules.marking;
     const int32_t *words = state->annex.sequences + marking->breakers_length;
     for (int32_t i = 0; i < marking->bad_words_length; i += length_of(words + i) + 1) {
         const int32_t before = length_of(words + i) - 1;
@@ -100,6 +104,7 @@ void nt_reference_tally(const nt_row *row, nt_tally *tallies) {
     }
     if (state->rules.uses_annex && state->rules.marking.on) {
         mark_dry(row, tallies);
-        mark_bans(row, tallies);
+        nt_reference_mark_ngrams(row, tallies);
+        nt_reference_mark_bad_words(row, tallies);
     }
 }

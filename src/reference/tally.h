@@ -8,4 +8,8 @@
 /* Fills in an entry for each token. */
 void nt_reference_tally(const nt_row *row, nt_tally *tallies);
 
+/* The parts of that which ban a token by its mark, for a request that has marks. */
+void nt_reference_mark_ngrams(const nt_row *row, nt_tally *tallies);
+void nt_reference_mark_bad_words(const nt_row *row, nt_tally *tallies);
+
 #endif

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-PAGES = ["README.md", "docs/python.md", "docs/speculation.md", "docs/step.md"]
+PAGES = ["README.md", "docs/explain.md", "docs/python.md", "docs/speculation.md", "docs/step.md"]
 
 
 @pytest.mark.parametrize("page", PAGES)
