@@ -53,7 +53,7 @@ static nextok_error bring_to_host(const nt_runtime *runtime, nt_column *column, 
     if (!*copy) {
         return refuse_memory();
     }
-    NT_TRY(runtime->platform->read(runtime->device, *copy, column->data, size, stream));
+    NT_TRY(runtime->platform->copy(runtime->device, *copy, column->data, size, stream));
     column->data = *copy;
     return NEXTOK_OK;
 }
