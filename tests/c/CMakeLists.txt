@@ -3,8 +3,8 @@
 find_package(Threads REQUIRED)
 
 add_library(test_support STATIC
-  support/arrays.c support/call.c support/examples.c support/harness.c support/samplers.c
-  support/workload.c)
+  support/arrays.c support/call.c support/examples.c support/guards.c support/harness.c
+  support/samplers.c support/workload.c)
 target_include_directories(test_support PUBLIC support)
 target_compile_definitions(test_support PUBLIC _DEFAULT_SOURCE)
 # The golden vectors need the same inputs on every machine.

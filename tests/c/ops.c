@@ -1,8 +1,10 @@
 /* The dense operators through the C API, on random shapes and layouts. The values are such that
- * every type holds every result exactly; the Python tests cover rounding and special values. */
+ * every type holds every result exactly; the Python tests cover rounding and special values. On
+ * the CPU, each table touches a guard page. */
+#include <fenv.h>
 #include <math.h>
 
-#include "arrays.h"
+#include "guards.h"
 #include "harness.h"
 #include "random.h"
 
@@ -10,6 +12,7 @@ enum { ENTRIES = 3, SCENARIOS = TESTS_EMULATED ? 30 : 150 };
 
 typedef struct scenario {
     pool memory;
+    guarded_arrays guards;
     rng random;
     layout spacing;
     int64_t rows, vocab;
@@ -39,11 +42,13 @@ static nextok_array new_table(scenario *s, nextok_dtype dtype, int64_t rows, int
 }
 
 static nextok_array sent(scenario *s, nextok_array array) {
-    return copy_to(&s->memory, array, s->config.device);
+    return s->config.device == NEXTOK_CPU ? guard(&s->guards, array, PROT_READ | PROT_WRITE)
+                                          : copy_to(&s->memory, array, s->config.device);
 }
 
 static void begin(scenario *s, backend on, uint64_t seed) {
-    *s = (scenario){.random = {seed}, .config = config_for(on, 0, 0)};
+    *s =
+        (scenario){.guards.at_end = seed % 4 > 0, .random = {seed}, .config = config_for(on, 0, 0)};
     rng *random = &s->random;
     s->rows = random_between(random, 1, ENTRIES);
     s->vocab = random_between(random, 1, one_in(random, 5) ? 20000 : 200);
@@ -62,6 +67,7 @@ static void begin(scenario *s, backend on, uint64_t seed) {
 static void end(scenario *s, uint64_t seed) {
     CHECK(same_bytes(&s->memory, s->logits, s->original), "the logits differ with seed %d",
           (int)seed);
+    unmap_all(&s->guards);
     pool_release(&s->memory);
 }
 
@@ -141,6 +147,21 @@ static void token_bitmask(backend on) {
     }
 }
 
+/* Rounding to nearest takes 1.1 up. */
+static void a_double_penalty_is_rounded_to_nearest_in_any_mode(backend on) {
+    const nextok_config config = config_for(on, 0, 0);
+    const double penalty = 1.1;
+    const bool seen = true;
+    float logit = -1;
+    const nextok_array mask = nextok_vector(&seen, NEXTOK_BOOL, NEXTOK_CPU, 1);
+    fesetround(FE_DOWNWARD);
+    MUST(nextok_apply_repetition_penalties(&config,
+                                           nextok_vector(&logit, NEXTOK_F32, NEXTOK_CPU, 1), mask,
+                                           mask, nextok_scalar(&penalty, NEXTOK_F64), NULL));
+    fesetround(FE_TONEAREST);
+    CHECK(logit == -1.1F, "the logit is %.9g", logit);
+}
+
 static void run_in_turn(void *calls, int32_t count, void (*task)(void *argument, int32_t index),
                         void *argument) {
     ++*(int *)calls;
@@ -173,6 +194,7 @@ int main(void) {
     RUN_ON_BACKENDS(repetition_penalties);
     RUN_ON_BACKENDS(pooled_penalties_after_counting);
     RUN_ON_BACKENDS(token_bitmask);
+    RUN_ON_CPU_BACKENDS(a_double_penalty_is_rounded_to_nearest_in_any_mode);
     the_callers_threads_are_used_and_the_config_is_optional();
     return finish();
 }

@@ -127,8 +127,17 @@ static bool play(const script *played, backend on, action failing, int64_t alloc
     return failed;
 }
 
-static void creating_may_fail(backend on) {
-    const nextok_config config = config_for(on, VOCAB, SLOT_COUNT);
+static int gather_from_self(void *context, const void *send, void *receive, size_t bytes,
+                            void *stream) {
+    (void)context;
+    (void)stream;
+    memcpy(receive, send, bytes);
+    return 0;
+}
+
+static void creating_may_fail(backend on, const nextok_shard *shard) {
+    nextok_config config = config_for(on, VOCAB, SLOT_COUNT);
+    config.shard = shard;
     const int64_t before = bytes_held(on.device);
     nextok_sampler *sampler = NULL;
     int64_t allocation = 0;
@@ -153,7 +162,14 @@ void every_allocation_may_fail(backend on) {
     const int64_t slack = on.device == NEXTOK_CPU ? 0 : 1 << 22;
     script played = {0};
     write_script(&played);
-    creating_may_fail(on);
+    creating_may_fail(on, NULL);
+    if (on.device == NEXTOK_CPU && strcmp(on.name, reference_backend.name) != 0) {
+        nextok_shard shard = nextok_default_shard();
+        shard.stop = VOCAB;
+        shard.ranks = 1;
+        shard.all_gather = gather_from_self;
+        creating_may_fail(on, &shard);
+    }
     const int64_t before = bytes_held(on.device);
     for (action what = 0; what < ACTION_COUNT && failure_count() == 0; what++) {
         int64_t allocation = 0;
