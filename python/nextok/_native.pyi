@@ -8,6 +8,7 @@ from nextok._stateless import Settings
 
 VERSION: str
 MAX_TOP_LOGPROBS: int
+MAX_VOCAB: int
 MAX_DRAFTS: int
 
 @type_check_only

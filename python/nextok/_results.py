@@ -117,6 +117,8 @@ class Layout(NamedTuple):
         elif name == "kept_mask":
             shape += (-(-self.vocab_size // 32),)
         is_real = name in ("logprob", "top_logprobs", "entropy")
+        if self.vocab_size > _native.MAX_VOCAB or (self.max_drafts or 0) > _native.MAX_DRAFTS:
+            shape = (0,) * len(shape)  # the library refuses the call, and says why
         return allocate(self.like, shape, "float32" if is_real else "int32")
 
 

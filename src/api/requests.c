@@ -168,6 +168,10 @@ static nextok_error pack_ids(const nextok_sampler *sampler, packer *pack, const 
         if (id >= 0 && ids->length++ < room) {
             packed[ids->length - 1] = (int32_t)id;
         }
+        if (ids->length > NEXTOK_MAX_HISTORY) { /* counting on would only delay the refusal */
+            return NT_REFUSE("%s has more than %d tokens, but max_history is %d", name,
+                             NEXTOK_MAX_HISTORY, sampler->slots.max_history);
+        }
     }
     return NEXTOK_OK;
 }

@@ -114,19 +114,29 @@ NT_INLINE int32_t nt_unbroken_length(const nt_state *state, nt_tail tail) {
 /* The repeats at the end of a history. */
 typedef struct nt_repeats {
     nt_tail tail;
+    const int32_t *matches;
     int32_t dry_length; /* of the part of the tail that DRY sees */
     int32_t unbroken;
 } nt_repeats;
 
+/* Whether the match one place later is as long, and has the same token after it. This is all of a
+ * run of one token, which would otherwise queue for a single mark. */
+NT_INLINE bool nt_is_outdone(const nt_repeats *repeats, int32_t k) {
+    return k > 1 && repeats->matches[k - 1] >= repeats->matches[k] &&
+           nt_back(repeats->tail, k - 2) == nt_back(repeats->tail, k - 1);
+}
+
 /* The mark that the match k places back gives the token after it, or 0. */
 NT_INLINE uint32_t nt_repeat_mark(const nt_state *state, const nt_repeats *repeats, int32_t k) {
     const nt_marking *marking = &state->rules.marking;
-    const int32_t match = state->annex.matches[k];
-    if (marking->ngram_size && match >= marking->ngram_size - 1) {
-        return NT_MARK_BANS;
-    }
-    if (match < marking->dry_allowed_length || k >= repeats->dry_length) {
+    const int32_t match = repeats->matches[k];
+    const bool bans = marking->ngram_size && match >= marking->ngram_size - 1;
+    const bool penalises = match >= marking->dry_allowed_length && k < repeats->dry_length;
+    if (!(bans || penalises) || nt_is_outdone(repeats, k)) {
         return 0;
+    }
+    if (bans) {
+        return NT_MARK_BANS;
     }
     const int32_t length = NT_MIN(NT_MIN(match, repeats->dry_length - k), repeats->unbroken);
     const bool spared = nt_has_bit(state->annex.lone_breakers, nt_back(repeats->tail, k - 1));
@@ -179,9 +189,9 @@ NT_OUTLINE uint32_t nt_collect_marks(const nt_slot *slot, const nt_state *state,
 NT_INLINE uint32_t nt_rebuild_marks(const nt_slot *slot, const nt_state *state) {
     const nt_marking *marking = &state->rules.marking;
     const nt_tail seen_by_dry = nt_tail_of(slot, state, marking->dry_window);
-    const nt_repeats repeats = {marking->ngram_size ? nt_tail_of(slot, state, INT32_MAX)
-                                                    : seen_by_dry,
-                                seen_by_dry.length, nt_unbroken_length(state, seen_by_dry)};
+    const nt_repeats repeats = {
+        marking->ngram_size ? nt_tail_of(slot, state, INT32_MAX) : seen_by_dry,
+        state->annex.matches, seen_by_dry.length, nt_unbroken_length(state, seen_by_dry)};
     nt_find_matches(repeats.tail, state->annex.matches);
     nt_notes marks = nt_marks_of(slot, state);
     marks.capacity = 0;

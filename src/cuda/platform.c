@@ -27,7 +27,7 @@ static nextok_error allocate(int32_t device, size_t size, size_t zeroed, void **
     NT_TRY(nt_enter_device(device, &previous));
     const enum cudaStreamCaptureMode mode = nt_relax_capture();
     cudaError_t result = cudaMalloc(memory, size);
-    if (!result) {
+    if (!result && zeroed > 0) {
         result = zero_now(*memory, zeroed);
         if (result) {
             (void)cudaFree(*memory);

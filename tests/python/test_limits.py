@@ -47,6 +47,8 @@ CALLS = {
     "Sampler(4_194_304, slots=2**24, max_history=2**24)": r"MemoryError: .*\d+ bytes",
     "Sampler(8, 2, 2**24).start(0, Params(dry_multiplier=1))": r"MemoryError: .*\d+ bytes",
     "nextok.sample(claim(0, 'f4', 1, HUGE))": "ValueError: .*logits.*4194304",
+    "nextok.sample(claim(0, 'f4', 64, HUGE), kept=True)": "ValueError: .*logits.*4194304",
+    "sampler.verify(row, [0], claim(1, 'i4', 1, HUGE))": "ValueError: .*drafts.*1024",
     "sampler.sample(row, 0, logprobs=HUGE)": "ValueError: logprobs .*256",
     "sampler.verify(row, [0], claim(1, 'i4', 1, 1025))": "ValueError: .*drafts.*1024",
     "sampler.verify(row, [0], [1], draft_ends=[1], max_drafts=HUGE)": "ValueError: max_drafts",
