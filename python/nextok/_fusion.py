@@ -50,7 +50,8 @@ class Fusion:
     def repetition(self, processor: Any) -> Fields | None:
         ignored = processor.prompt_ignore_length  # one count, or each row's left padding
         columns = self.prompts.shape[1]
-        counts = self.prompts.new_zeros(len(self.prompts)) + (0 if ignored is None else ignored)
+        counts = self.prompts.new_empty(len(self.prompts))
+        counts[:] = 0 if ignored is None else ignored
         if counts.any():
             # A slot has one history, and these two see the tokens that the penalty does not.
             if self.fields.keys() & {"no_repeat_ngram_size", "bad_words"} or counts.max() > columns:

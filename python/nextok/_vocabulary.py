@@ -53,7 +53,4 @@ def _overlapping(tokenizer: Any, size: int, text: str) -> tuple[tuple[int, ...],
             sequences.append((token,))
         elif text[0] in piece:
             sequences += [(token, *tail) for head, tail in tails.items() if piece.endswith(head)]
-    # A token that ends inside a character has no text to compare.
-    if not text.isascii() and (whole := tokens_of(text)):
-        sequences.append(whole)
     return tuple(sequences)

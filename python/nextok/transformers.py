@@ -115,6 +115,7 @@ def _started(
 ) -> tuple[Sampler, Array]:
     """A sampler for scores like these with a request for each row, and the rows' slots."""
     rows, vocab_size = scores.shape
+    sequences = [*(params.dry_breakers or ()), *(params.bad_words or ())]
     sampler = Sampler(
         vocab_size,
         rows,
@@ -123,6 +124,7 @@ def _started(
         threads=torch.get_num_threads(),
         max_logit_bias=max(len(params.logit_bias or ()), 1),
         max_stop_tokens=max(len(tuple(params.stop_tokens or ())), 1),
+        max_sequence_tokens=max(sum(len(tuple(tokens)) + 1 for tokens in sequences), 1),
     )
     each = [dataclasses.replace(params, seed=seed) for seed in seeds]
     sampler.start_many(range(rows), each, prompts.contiguous() if prompts.numel() else None)
