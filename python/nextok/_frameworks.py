@@ -26,6 +26,8 @@ def _framework_of(array: Array, module_name: str, class_name: str) -> Any:
 
 
 def is_on_cuda(array: Array) -> bool:
+    if _framework_of(array, "torch", "Tensor"):  # torch.compile cannot trace DLPack's methods
+        return bool(array.is_cuda)
     return (
         hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] in _CUDA_DEVICE_TYPES
     )

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nextok import _native
+from nextok._dispatch import recorder
 from nextok._frameworks import Array, Shape, allocate, publish
 
 
@@ -88,10 +89,20 @@ class Result:
         """Raises `StatusError` if any row has any flag. On CUDA this waits for the device."""
         if self.status is None:
             raise ValueError("status is None; no call has filled this Result")
+        if graph := recorder():
+            graph.raise_for_status(Result(status=self.status))
+            return
         status = np.asarray(self.status.tolist())
         if status.any():
             indices = [tuple(index) for index in np.argwhere(status).tolist()]
             raise StatusError({i if i[1:] else i[0]: Status(int(status[i])) for i in indices})
+
+
+def refuse_nan(status: Array, name: str) -> None:
+    if graph := recorder():
+        graph.refuse_nan(status, name)
+    elif (status & int(Status.NAN)).any():
+        raise ValueError(f"{name} contains NaN, which check_nan=True does not allow")
 
 
 # The arrays that each call always gives.
@@ -124,7 +135,7 @@ class Layout(NamedTuple):
 
 def shape_of(array: Array, name: str) -> Shape:
     shape = getattr(array, "shape", None)
-    return _native.shape(array, name) if shape is None else tuple(shape)
+    return (recorder() or _native).shape(array, name) if shape is None else tuple(shape)
 
 
 def step_layout(
@@ -162,12 +173,8 @@ def _check_top_width(out: Result, logprobs: int) -> None:
             )
 
 
-def is_ready_for_sample(out: Result, logprobs: int | None) -> bool:
-    """Whether `collect` would have nothing to add. Skipping it saves up to a microsecond."""
-    if type(out) is not Result or out.tokens is None or out.status is None:
-        return False
-    if logprobs is None:
-        return True
+def has_room_for_logprobs(out: Result, logprobs: int) -> bool:
+    """Whether `collect` would add no array for them. Skipping it saves up to a microsecond."""
     if out.logprob is None or out.rank is None or out.top_logprobs is None:
         return False
     shape: Shape = getattr(out.top_tokens, "shape", ())

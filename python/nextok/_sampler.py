@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from nextok import _frameworks, _native, _results, _shards
+from nextok._dispatch import enrol, recorder, tracing_test
 from nextok._explain import Explanation, explain
 from nextok._frameworks import Array
 from nextok._params import Params, as_tuple
-from nextok._results import Layout, Result, is_ready_for_sample, shape_of, step_layout
+from nextok._results import Layout, Result, has_room_for_logprobs, shape_of, step_layout
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +102,8 @@ class Sampler:
             threads,
             _shards.describe(shard, group, collectives, max_rows, ordinal),
         )
+        self._number = enrol(self)
+        self._is_tracing = tracing_test()
         self._device = "cpu" if ordinal is None else f"cuda:{ordinal}"
         self._vocab_size = operator.index(vocab_size)
         self._slots = operator.index(slots)
@@ -211,11 +214,11 @@ class Sampler:
         With a single slot as an int, `tokens` is that slot's token or list of tokens. A bad value
         on the host raises. One on a GPU leaves its slot as it was and is flagged in `status`.
         """
-        _native.append(self._handle, slots, tokens, status)
+        (recorder(self) or _native).append(self._handle, slots, tokens, status)
 
     def rewind(self, slots: Array, n: Array, *, status: Array = None) -> None:
         """Drops each slot's last `n` output tokens, or all if it has fewer. Fails as `append`."""
-        _native.rewind(self._handle, slots, n, status)
+        (recorder(self) or _native).rewind(self._handle, slots, n, status)
 
     def sample(
         self,
@@ -252,11 +255,20 @@ class Sampler:
         if append is None:
             raise TypeError("append is None; it must be True, False or one of those for each row")
         batch = (logits, slots, mask, mask_rows, logits_rows, positions, append)
-        if out is not None and not (entropy or kept) and is_ready_for_sample(out, logprobs):
+        # Written out here, since each call of a Python function shows in a step's time.
+        if (
+            type(out) is Result
+            and out.tokens is not None
+            and out.status is not None
+            and not (entropy or kept or self._is_tracing())
+            and (logprobs is None or has_room_for_logprobs(out, logprobs))
+        ):
             _native.sample(self._handle, batch, logprobs_mode, out)
             return out
         return _results.collect(
-            lambda result: _native.sample(self._handle, batch, logprobs_mode, result),
+            lambda result: (recorder(self) or _native).sample(
+                self._handle, batch, logprobs_mode, result
+            ),
             lambda: _layout(logits, logits_rows, slots, self._vocab_size),
             out,
             _results.SAMPLE_ARRAYS,
@@ -286,7 +298,9 @@ class Sampler:
         batch = (logits, slots, mask, mask_rows, logits_rows, None, None)
         stage = "edited" if edits_only else "kept"
         return _results.collect_values(
-            lambda values: _native.process(self._handle, batch, stage, values, status),
+            lambda values: (recorder(self) or _native).process(
+                self._handle, batch, stage, values, status
+            ),
             lambda: _layout(logits, logits_rows, slots, self._own_tokens),
             out,
         )
@@ -335,7 +349,9 @@ class Sampler:
             return Layout(logits, requests, self._vocab_size, most)
 
         return _results.collect(
-            lambda result: _native.verify(self._handle, batch, speculation, logprobs_mode, result),
+            lambda result: (recorder(self) or _native).verify(
+                self._handle, batch, speculation, logprobs_mode, result
+            ),
             layout,
             out,
             _results.VERIFY_ARRAYS,
@@ -374,7 +390,7 @@ def _room_for_drafts(tokens: Array, ends: Array, max_drafts: int | None) -> int:
         raise ValueError(
             f"out.tokens has shape {shape}; max_drafts={max_drafts} needs {max_drafts + 1} columns"
         )
-    if max_drafts is None and not _frameworks.is_on_cuda(ends):
+    if max_drafts is None and not (_frameworks.is_on_cuda(ends) or recorder()):
         longest = _longest_count(ends)
         if longest > room:
             raise ValueError(
@@ -385,6 +401,8 @@ def _room_for_drafts(tokens: Array, ends: Array, max_drafts: int | None) -> int:
 
 
 def _longest_count(ends: Array) -> int:
+    if recorder():
+        raise ValueError("max_drafts is None; under torch.compile it must be given with draft_ends")
     _native.shape(ends, "draft_ends")  # refuses by name what is not an array of numbers
     counts = np.diff(np.asarray(ends).astype(np.int64).ravel(), prepend=0)
     return int(counts.max(initial=0))

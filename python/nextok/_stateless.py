@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from nextok import _native, _results
+from nextok._dispatch import recorder
 from nextok._frameworks import Array
 from nextok._results import Result, step_layout
 
@@ -67,7 +68,7 @@ def sample(
     )
     batch = (logits, None, mask, mask_rows, logits_rows, positions, None)
     return _results.collect(
-        lambda result: _native.sample(settings, batch, logprobs_mode, result),
+        lambda result: (recorder() or _native).sample(settings, batch, logprobs_mode, result),
         lambda: step_layout(logits, logits_rows, vocab_size),
         out,
         _results.SAMPLE_ARRAYS,
@@ -120,7 +121,9 @@ def score(
     )
     batch = (logits, None, mask, mask_rows, logits_rows, positions, None)
     return _results.collect(
-        lambda result: _native.score(settings, batch, tokens, logprobs_mode, result),
+        lambda result: (recorder() or _native).score(
+            settings, batch, tokens, logprobs_mode, result
+        ),
         lambda: step_layout(logits, logits_rows, vocab_size),
         out,
         _results.SCORE_ARRAYS,
@@ -142,7 +145,7 @@ def process(
     """`Sampler.process` without slots. `stage` is "kept", "edited" or "probabilities"."""
     batch = (logits, None, mask, mask_rows, None, None, None)
     return _results.collect_values(
-        lambda values: _native.process(settings, batch, stage, values, None),
+        lambda values: (recorder() or _native).process(settings, batch, stage, values, None),
         lambda: step_layout(logits, None, settings.vocab_size),
         out,
     )

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import nextok
+import test_docs
 from harness import assert_distributed
 from test_real_model import PROMPT, model_folder
 
@@ -295,3 +296,7 @@ def test_greedy_text_of_a_real_model():
         found.append(texts(**options, **FUSED))
         assert found[-1] == texts(**options)
     assert found[0] != found[1]
+
+
+def test_the_examples_in_the_docs():
+    test_docs.test_examples("docs/integrations.md")

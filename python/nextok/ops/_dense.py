@@ -10,6 +10,7 @@ import importlib
 import numpy as np
 
 from nextok import _native
+from nextok._dispatch import recorder
 from nextok._frameworks import Array
 
 _XGRAMMAR_BACKENDS = ("auto", "cpu", "triton", "torch_compile", "torch_native")
@@ -32,7 +33,7 @@ def apply_repetition_penalties(
         prompt_mask: Bools, shaped like the logits, as is `output_mask`.
         repetition_penalties: One value, or one a row.
     """
-    _native.apply_repetition_penalties(
+    (recorder() or _native).apply_repetition_penalties(
         logits, prompt_mask, output_mask, repetition_penalties, backend, threads
     )
 
@@ -60,7 +61,7 @@ def apply_penalties_logit_bias_inplace(
         freq_pen_pool: [entries], as are the other two pools.
     """
     pool = (counts, logit_bias, freq_pen_pool, pres_pen_pool, rep_pen_pool)
-    _native.apply_penalties_logit_bias(
+    (recorder() or _native).apply_penalties_logit_bias(
         logits, req_pool_indices, pool, num_tokens_per_req, backend, threads
     )
     return logits
@@ -78,7 +79,9 @@ def accumulate_counts_inplace(
     The last three arrays have the same number of elements, in any shape. An element whose weight is
     0 or whose token is out of range is skipped.
     """
-    _native.accumulate_counts(counts, _flat(pool_idx), _flat(tokens), _flat(weights))
+    (recorder() or _native).accumulate_counts(
+        counts, _flat(pool_idx), _flat(tokens), _flat(weights)
+    )
 
 
 def get_bitmask_shape(batch_size: int, vocab_size: int) -> tuple[int, int]:
@@ -132,4 +135,4 @@ def apply_token_bitmask_inplace(
         mask = bitmask
     if backend in _XGRAMMAR_BACKENDS:
         backend = None
-    _native.apply_token_bitmask(logits, mask, vocab_size, indices, backend, threads)
+    (recorder() or _native).apply_token_bitmask(logits, mask, vocab_size, indices, backend, threads)

@@ -13,8 +13,8 @@ _OFF = Params(convention="tenstorrent", seed=0)
 
 
 def _slot_numbers(count: int, device: str) -> Array:
-    """On the device if a framework can put them there, so that calls can be captured in a graph."""
-    if device != "cpu" and (torch := sys.modules.get("torch")) and torch.cuda.is_available():
+    """In a framework's array on the device if possible, so calls can be captured or compiled."""
+    if (torch := sys.modules.get("torch")) and (device == "cpu" or torch.cuda.is_available()):
         return torch.arange(count, dtype=torch.int32, device=device)
     if device != "cpu" and (cupy := sys.modules.get("cupy")):
         with cupy.cuda.Device(int(device.removeprefix("cuda:"))):

@@ -21,8 +21,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nextok import _native
+from nextok._dispatch import recorder
 from nextok._frameworks import Array, Shape, allocate, is_on_cuda, publish
-from nextok._results import Result, Status, shape_of
+from nextok._results import Result, Status, refuse_nan, shape_of
 from nextok._stateless import Settings, process
 from nextok.ops._noise import Noise
 
@@ -139,11 +140,13 @@ def _draw(
     batch = (rows, None, None, None, indices, positions, None)
     mode, logprob = extras[0] if extras else ("raw", None)
     with _InOurWords(name):
-        _native.sample(keyed, batch, mode, Result(tokens=tokens, status=status, logprob=logprob))
+        (recorder() or _native).sample(
+            keyed, batch, mode, Result(tokens=tokens, status=status, logprob=logprob)
+        )
         for mode, logprob in extras[1:]:  # a step gives one kind of logprob
-            _native.score(settings, batch, tokens, mode, Result(logprob=logprob))
-    if check_nan and (publish(status) & int(Status.NAN)).any():
-        raise ValueError(f"{name} contains NaN, which check_nan=True does not allow")
+            (recorder() or _native).score(settings, batch, tokens, mode, Result(logprob=logprob))
+    if check_nan:
+        refuse_nan(publish(status), name)
     results = [publish(tokens), *(publish(logprob) for _, logprob in extras)]
     if return_valid:
         results.append(publish(status) < int(Status.EMPTY))
