@@ -19,18 +19,39 @@ NT_INLINE nt_vec nt_vec_splat(float value) {
     return result;
 }
 
-/* Widens the elements from `index` on, at any alignment. */
-NT_INLINE nt_vec nt_vec_load(const void *row, int32_t dtype, int64_t index) {
+NT_INLINE nt_vec nt_load_each(const void *row, int32_t dtype, int64_t index) {
     const nt_vec result = {
         nt_load_element(row, dtype, index), nt_load_element(row, dtype, index + 1),
         nt_load_element(row, dtype, index + 2), nt_load_element(row, dtype, index + 3)};
     return result;
 }
 
-/* Narrows as nt_store_element does, except that a NaN may become any NaN. */
-NT_INLINE void nt_vec_store(void *row, int32_t dtype, int64_t index, nt_vec values) {
+NT_INLINE void nt_store_each(void *row, int32_t dtype, int64_t index, nt_vec values) {
     for (int32_t lane = 0; lane < NT_LANES; lane++) {
         nt_store_element(row, dtype, index + lane, values[lane]);
+    }
+}
+
+/* Converting f16 in plain C is long, and the kernels would have hundreds of copies of it. */
+NT_OUTLINE nt_vec nt_load_halves(const void *row, int64_t index) {
+    return nt_load_each(row, NEXTOK_F16, index);
+}
+
+NT_OUTLINE void nt_store_halves(void *row, int64_t index, nt_vec values) {
+    nt_store_each(row, NEXTOK_F16, index, values);
+}
+
+/* Widens the elements from `index` on, at any alignment. */
+NT_INLINE nt_vec nt_vec_load(const void *row, int32_t dtype, int64_t index) {
+    return dtype == NEXTOK_F16 ? nt_load_halves(row, index) : nt_load_each(row, dtype, index);
+}
+
+/* Narrows as nt_store_element does, except that a NaN may become any NaN. */
+NT_INLINE void nt_vec_store(void *row, int32_t dtype, int64_t index, nt_vec values) {
+    if (dtype == NEXTOK_F16) {
+        nt_store_halves(row, index, values);
+    } else {
+        nt_store_each(row, dtype, index, values);
     }
 }
 
@@ -38,8 +59,13 @@ NT_INLINE nt_vec nt_vec_choose(nt_vec_flags flags, nt_vec if_set, nt_vec otherwi
     return (nt_vec)((flags & (nt_vec_flags)if_set) | (~flags & (nt_vec_flags)otherwise));
 }
 
-/* a * b + c, rounded once. */
-NT_INLINE nt_vec nt_vec_fma(nt_vec a, nt_vec b, nt_vec c) {
+/* a * b + c, rounded once. Without an instruction for that it is four calls anyway. */
+#ifdef __FP_FAST_FMAF
+NT_INLINE
+#else
+NT_OUTLINE
+#endif
+nt_vec nt_vec_fma(nt_vec a, nt_vec b, nt_vec c) {
     for (int32_t lane = 0; lane < NT_LANES; lane++) {
         c[lane] = fmaf(a[lane], b[lane], c[lane]);
     }

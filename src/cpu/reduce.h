@@ -40,9 +40,11 @@ NT_INLINE int32_t nt_plain_blocks(const nt_work *work, nt_view view, nt_window w
 NT_INLINE uint64_t nt_sum_blocks(const nt_work *work, nt_view view, nt_window window,
                                  int32_t picked, nt_measure measure, nt_measure_kind kind) {
     const nt_window weighty = nt_weighty_window(window, measure);
-    const int32_t plain = nt_plain_blocks(work, view, window, weighty, picked);
-    uint64_t sum = 0;
     measure.kind = kind;
+    /* Gaps are too rarely summed to deserve a loop for each element type. */
+    const int32_t plain =
+        nt_is_gap(measure) ? 0 : nt_plain_blocks(work, view, window, weighty, picked);
+    uint64_t sum = 0;
     for (int32_t first = 0; first < plain; first += NT_MOST_SUMMED_BLOCKS) {
         sum += NT_WITH_DTYPE(work->row.dtype, nt_measure_blocks, work->row.logits,
                              work->picked + first, NT_MIN(plain - first, NT_MOST_SUMMED_BLOCKS),
