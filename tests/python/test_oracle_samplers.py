@@ -1,6 +1,7 @@
 """The samplers of docs/samplers.md agree with the float64 oracle, and draw its distributions."""
 
 from functools import cache
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from harness import (
     unpack_mask,
 )
 from nextok import Params
-from oracle import EMPTY, Request, Step
+from oracle import EMPTY, TRUNCATED, Request, Step
 from oracle_cuts import Draw, steered_by
 from workloads import random_mask, random_row, with_other_samplers
 
@@ -85,6 +86,52 @@ def test_random_requests(backend, vocab, dtype):
         row_results = [result[row] for result in results]
         check_draw(draw, processed[row], row_results, sampler.history(row).params, note)
     assert on_a_boundary <= 1 + len(steps) // 10
+
+
+MILD_CUTS = [
+    {"temperature": 1.6},
+    {"dynatemp_range": 0.9},
+    {"top_n_sigma": 2.5},
+    {"top_h": 0.8},
+    {"top_k": 30},
+    {"top_p": 0.8},
+    {"min_p": 0.08},
+    {"typical_p": 0.7},
+    {"epsilon_cutoff": 0.015},
+    {"eta_cutoff": 0.06},
+    {"xtc_probability": 1, "xtc_threshold": 0.05},
+    {"mirostat_tau": 3},
+]
+
+
+@pytest.mark.parametrize("convention", ["vllm", "transformers", "llama_cpp"])
+def test_the_order_of_every_pair_of_cuts(backend, convention):
+    """Each leaves enough for the other to act on, which random requests seldom do."""
+    pairs = [first | second for first, second in combinations(MILD_CUTS, 2)] * 3
+    requests = [Request({"seed": 1, "convention": convention, **pair}) for pair in pairs]
+    logits = np.random.default_rng(1).standard_normal((len(pairs), 70), np.float32) * 1.2
+    sampler = backend.serving(70, requests, max_history=1, max_sequence_tokens=0)
+    processed = host(sampler.process(backend.put(logits), list(range(len(pairs)))))
+    for row, request, values in zip(logits, requests, processed, strict=True):
+        assert_near(values, Draw(row, request).processed(), str(request))
+
+
+@pytest.mark.parametrize(
+    ("params", "status"),
+    [
+        ({"dry_multiplier": 1}, TRUNCATED),
+        ({"dry_multiplier": 1, "dry_window": 3}, TRUNCATED),
+        ({"dry_multiplier": 1, "dry_window": 2}, 0),
+        ({"dry_window": 3}, 0),
+        ({"no_repeat_ngram_size": 1}, TRUNCATED),
+        ({"bad_words": [[4], [0, 1, 2, 3]]}, TRUNCATED),
+        ({"bad_words": [[4], [1, 2, 3]]}, 0),
+    ],
+)
+def test_truncated_means_that_a_dropped_token_could_have_counted(backend, params, status):
+    sampler = backend.started(5, output=[1, 2], dropped_output=1, **params)
+    assert listed(sampler.sample(backend.put([[0.0] * 5]), [0]).status) == [status]
+    assert Step([0] * 5, Request(params, output=[0, 1, 2], dropped=1)).status == status
 
 
 @pytest.mark.parametrize(
