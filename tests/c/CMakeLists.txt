@@ -43,7 +43,9 @@ add_c_test(parity
   ARGUMENTS ${parity_arguments})
 add_c_test(shards
   SOURCES parity/drafts.c parity/inputs.c shards/compare.c shards/group.c shards/main.c
-          shards/protocol.c shards/random.c shards/requests.c shards/rows.c shards/standard.c)
+          shards/protocol.c shards/random.c shards/records.c shards/requests.c shards/rows.c
+          shards/standard.c)
+target_include_directories(test_shards PRIVATE ${PROJECT_SOURCE_DIR}/src)
 
 set(fuzz_sources fuzz/arbitrary.c fuzz/operators.c fuzz/target.c)
 if(NEXTOK_SANITIZE MATCHES fuzzer)

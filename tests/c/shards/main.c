@@ -35,6 +35,7 @@ static const struct {
              TEST(nan_on_one_shard),
              TEST(infinity_on_one_shard),
              TEST(only_stop_tokens_left),
+             TEST(too_many_records),
              TEST(seeds_not_given),
              TEST(requests_that_need_more),
              TEST(other_samplers),

@@ -88,6 +88,10 @@ void test_bad_shards(backend on) {
     group_plan(&team, config, standard_partitions[0], 4, 0);
     team.members[0].shard.all_gather = NULL;
     expect_no_samplers(&team, NEXTOK_ERROR_VALUE, "all_gather");
+
+    group_plan(&team, config_for(reference_backend, STANDARD_VOCAB, 4), standard_partitions[0], 4,
+               0);
+    expect_no_samplers(&team, NEXTOK_ERROR_VALUE, "reference");
 }
 
 /* ---- Calls that fail ------------------------------------------------------------------------ */
@@ -142,6 +146,7 @@ static const struct call_kind {
     {"the kept set", SAMPLER_SAMPLE, WITH_EVERYTHING, NEXTOK_LOGPROBS_PROCESSED, {2, 9, 9}},
     {"edited values", SAMPLER_PROCESS, TOKENS_ONLY, NEXTOK_STAGE_EDITED, {1, 1, 1}},
     {"kept values", SAMPLER_PROCESS, TOKENS_ONLY, NEXTOK_STAGE_KEPT, {8, 8, 8}},
+    {"probabilities", SAMPLER_PROCESS, TOKENS_ONLY, NEXTOK_STAGE_PROBABILITIES, {9, 9, 9}},
     {"drafts", SAMPLER_VERIFY, TOKENS_ONLY, 0, {1, 2, 4}}};
 
 static call call_of_kind(group *team, const struct call_kind *kind) {

@@ -144,6 +144,9 @@ void test_nan_on_one_shard(backend on);
 void test_infinity_on_one_shard(backend on);
 void test_only_stop_tokens_left(backend on);
 
+/* records.c */
+void test_too_many_records(backend on);
+
 /* requests.c */
 void test_seeds_not_given(backend on);
 void test_requests_that_need_more(backend on);

@@ -1,0 +1,64 @@
+/* Rows made from the seed's own noise, in which every token outscores all that rank before it. No
+ * message has room for so many records, and a draw must then fail rather than be wrong. */
+#include "shards.h"
+
+#include "core/noise.h"
+
+#include <inttypes.h>
+
+#define SEED 11
+#define POSITION 3 /* the length of start_with_history's output */
+#define SENT_RECORDS 48
+
+/* The winner is the last token that the cuts keep, and a draw passes over those that they drop. */
+static const int64_t dropped_counts[STANDARD_SLOTS] = {1,  2,  20, 46,  47,  48,   49,   50,
+                                                       95, 96, 97, 383, 384, 1000, 2000, 2700};
+
+static void fill_with_records(nextok_array row) {
+    const nt_noise noise = {SEED, POSITION, NT_PURPOSE_DRAW, 0};
+    for (int32_t token = 0; token < STANDARD_VOCAB; token++) {
+        const nt_block_noise block = nt_noise_of_block(noise, token / NT_BLOCK);
+        set_real(row, token, 0.5F * logf(nt_noise_of_token(noise, block, token)));
+    }
+}
+
+/* A row that fails must look like one that has no token, in its results and its history. */
+static void draw_from_records(group *team, float top_p, wanted_results results) {
+    call request = standard_call(team, SAMPLER_SAMPLE, STANDARD_SLOTS, results);
+    request.logprobs_mode = results == WITH_EVERYTHING ? NEXTOK_LOGPROBS_PROCESSED : 0;
+    for (int64_t slot = 0; slot < STANDARD_SLOTS; slot++) {
+        const standard_request kind = {
+            .top_k = STANDARD_VOCAB - dropped_counts[slot], .temperature = 1, .top_p = top_p};
+        const nextok_params params = standard_params(&kind, SEED);
+        MUST(start_with_history(team, slot, &params));
+        fill_with_records(slice(request.arrays[LOGITS], slot));
+    }
+    call_on_ranks(team, &request);
+    int64_t failed = 0;
+    for (int64_t slot = 0; slot < STANDARD_SLOTS; slot++) {
+        if (get_integer(team->members[0].result.arrays[STATUS], slot) == NEXTOK_STATUS_EMPTY) {
+            CHECK(top_p < 1 || dropped_counts[slot] >= SENT_RECORDS,
+                  "a draw fails with only %" PRId64 " records before it", dropped_counts[slot]);
+            for (int64_t token = 0; token < STANDARD_VOCAB; token++) {
+                set_real(slice(request.arrays[LOGITS], slot), token, -INFINITY);
+            }
+            failed++;
+        }
+    }
+    CHECK(failed > 0, "no row has too many records: is it made from the draw's noise?");
+    const call expected = run_call(&team->whole, &request);
+    ranks_agree_with(team, &expected);
+    compare_histories(team);
+    group_release_memory(team);
+}
+
+void test_too_many_records(backend on) {
+    for (int i = 0; i < COUNT(standard_partitions); i++) {
+        group team;
+        create_standard_group(&team, on, standard_partitions[i], i % 2 ? 4 : 2);
+        draw_from_records(&team, 1, TOKENS_ONLY);
+        draw_from_records(&team, 1, WITH_LOGPROBS);
+        draw_from_records(&team, i % 2 ? 0.999F : 1, WITH_EVERYTHING);
+        group_destroy(&team);
+    }
+}
