@@ -118,3 +118,5 @@ clean:
 
 include bench/bench.mk
 include adapters/llama/llama.mk
+include examples/shards.mk
+-include adapters/llama/llama.mk

@@ -4,13 +4,19 @@ add_library(bench_workload OBJECT workload.c check.c)
 target_include_directories(bench_workload PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(bench_workload PUBLIC m)
 
-add_executable(nextok-bench main.c stage.c cpu.c)
-target_link_libraries(nextok-bench PRIVATE bench_workload nextok::static Threads::Threads)
+add_library(bench_stage OBJECT stage.c cpu.c)
+target_link_libraries(bench_stage PUBLIC bench_workload nextok::static Threads::Threads)
 if(NEXTOK_HAS_CUDA)
-  target_sources(nextok-bench PRIVATE gpu.cu)
-  target_compile_definitions(nextok-bench PRIVATE BENCH_HAS_GPU)
-  target_link_libraries(nextok-bench PRIVATE CUDA::cudart_static)
+  target_sources(bench_stage PRIVATE gpu.cu)
+  target_compile_definitions(bench_stage PUBLIC BENCH_HAS_GPU)
+  target_link_libraries(bench_stage PUBLIC CUDA::cudart_static)
 endif()
+
+add_executable(nextok-bench main.c)
+target_link_libraries(nextok-bench PRIVATE bench_stage bench_workload)
+
+add_executable(nextok-bench-shards shards.c)
+target_link_libraries(nextok-bench-shards PRIVATE bench_stage bench_workload)
 
 # The rivals are driven from Python, which loads their inputs from this library.
 add_library(workload SHARED $<TARGET_OBJECTS:bench_workload>)
