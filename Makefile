@@ -119,4 +119,3 @@ clean:
 include bench/bench.mk
 include adapters/llama/llama.mk
 include examples/shards.mk
--include adapters/llama/llama.mk
