@@ -195,7 +195,7 @@ static void draw_given_tokens(stage *s) {
     if (c->settings.top_p > 0) {
         settings.top_p = nextok_scalar(&c->settings.top_p, NEXTOK_F32);
     }
-    settings.number_rows = 1;
+    settings.spread_seed = 1;
     for (int step = 0; step < s->steps; step++) {
         nextok_batch batch = batch_of(s, step);
         batch.slots = (nextok_array){0};

@@ -19,8 +19,9 @@
  *
  * On CUDA, `stream` is a cudaStream_t (NULL: the legacy default stream). Calls are ordered on it,
  * copy their host arguments before they return and do not wait for the device, except
- * nextok_sampler_history. Calls that take a batch, append and rewind can be captured in a graph
- * when their arrays are on the device; host scalars, but for append's token, are captured by value.
+ * to create or destroy a sampler, and in history and explain. Calls that take a batch, append and
+ * rewind can be captured in a graph when their arrays are on the device; host scalars, but for
+ * append's token, are captured by value.
  *
  * SPDX-License-Identifier: Apache-2.0 */
 #ifndef NEXTOK_H
@@ -43,6 +44,7 @@ extern "C" {
 #endif
 
 #define NEXTOK_VERSION "0.1.0"
+#define NEXTOK_VERSION_NUMBER 100 /* 10000 major + 100 minor + patch, for #if */
 
 #define NEXTOK_MAX_VOCAB 4194304
 #define NEXTOK_MAX_HISTORY 16777216
@@ -240,6 +242,24 @@ static inline nextok_params nextok_default_params(void) {
     return params;
 }
 
+/* Prompt and output are vectors of token ids, in which negative ids are padding. If one is in
+ * device memory its ids cannot be checked beforehand: its padding counts against max_history, and
+ * an id past the vocabulary gives BAD_INPUT on every row of the slot until it is started again. */
+typedef struct nextok_request {
+    size_t size;
+    int64_t slot;
+    const nextok_params *params;
+    nextok_array prompt;
+    nextok_array output;
+} nextok_request;
+
+static inline nextok_request nextok_default_request(void) {
+    nextok_request request;
+    memset(&request, 0, sizeof request);
+    request.size = sizeof request;
+    return request;
+}
+
 /* ---- Samplers and slots --------------------------------------------------------------------- */
 
 /* Runs task(argument, i) for each i in [0, count), in any order or at once, and returns when all
@@ -294,6 +314,10 @@ typedef struct nextok_config {
     void *parallel_for_context;
     int64_t max_sequence_tokens; /* a slot's dry_breakers_length + bad_words_length */
     const nextok_shard *shard;   /* NULL: rows are whole */
+    /* The sizes of the caller's structs, which those from nextok_sampler_history then have too, so
+     * that they can be copied by value. Leave them as they are. */
+    size_t params_size;
+    size_t request_size;
 } nextok_config;
 
 static inline nextok_config nextok_default_config(void) {
@@ -305,6 +329,8 @@ static inline nextok_config nextok_default_config(void) {
     config.max_logit_bias = 1024;
     config.max_stop_tokens = 256;
     config.max_sequence_tokens = 32768;
+    config.params_size = sizeof(nextok_params);
+    config.request_size = sizeof(nextok_request);
     return config;
 }
 
@@ -322,24 +348,6 @@ NEXTOK_API void nextok_sampler_destroy(nextok_sampler *sampler);
 
 /* The name of the back end that the sampler runs on. */
 NEXTOK_API const char *nextok_sampler_backend(const nextok_sampler *sampler);
-
-/* Prompt and output are vectors of token ids, in which negative ids are padding. If one is in
- * device memory its ids cannot be checked beforehand: its padding counts against max_history, and
- * an id past the vocabulary gives BAD_INPUT on every row of the slot until it is started again. */
-typedef struct nextok_request {
-    size_t size;
-    int64_t slot;
-    const nextok_params *params;
-    nextok_array prompt;
-    nextok_array output;
-} nextok_request;
-
-static inline nextok_request nextok_default_request(void) {
-    nextok_request request;
-    memset(&request, 0, sizeof request);
-    request.size = sizeof request;
-    return request;
-}
 
 /* Starts `count` requests in distinct slots, leaving nothing of what those held. Absent parts are
  * the default parameters and empty lists. */
@@ -510,7 +518,7 @@ typedef struct nextok_settings {
     nextok_array seed;
     /* Adds i * 0x9E3779B97F4A7C15 to row i's seed, so that one seed gives every row its own noise.
      */
-    int32_t number_rows;
+    int32_t spread_seed;
     /* The rows hold probabilities, normalised or not, and those <= 0 are banned. Then there is no
      * temperature, and results are limited to tokens, status and the kept set. */
     int32_t from_probabilities;
@@ -585,9 +593,9 @@ NEXTOK_API nextok_error nextok_apply_penalties_logit_bias(const nextok_config *c
 /* counts[indices[i], tokens[i]] += weights[i], for I32 counts. Pairs may repeat and weights may be
  * negative. An element whose weight is 0, or whose token is not a column, is skipped whatever its
  * index. `indices` and `weights` also take one value for all. */
-NEXTOK_API nextok_error nextok_accumulate_counts(nextok_array counts, nextok_array indices,
-                                                 nextok_array tokens, nextok_array weights,
-                                                 void *stream);
+NEXTOK_API nextok_error nextok_accumulate_counts(const nextok_config *config, nextok_array counts,
+                                                 nextok_array indices, nextok_array tokens,
+                                                 nextok_array weights, void *stream);
 
 /* Sets the logits that a mask (as in nextok_batch) does not allow to -inf. Columns from
  * `vocab_size` on are left alone; 0 stands for the logits' width. The optional vector `indices`
@@ -618,6 +626,7 @@ typedef struct nextok_explanation {
      * that is drawn. n is at most NEXTOK_MAX_TOP_LOGPROBS. */
     int64_t n;
     nextok_candidate *candidates; /* room for 2 n + 1, in host memory; filled by edited value */
+    int64_t position; /* keys the noise, as a batch's positions do; -1: the output's length */
     /* Results. */
     int64_t candidate_count;
     int64_t kept_count;
@@ -630,6 +639,7 @@ static inline nextok_explanation nextok_default_explanation(void) {
     nextok_explanation explanation;
     memset(&explanation, 0, sizeof explanation);
     explanation.size = sizeof explanation;
+    explanation.position = -1;
     return explanation;
 }
 

@@ -13,9 +13,8 @@ target_compile_options(nextok_options INTERFACE
 
 add_library(nextok_objects OBJECT
   api/append.c api/backends.c api/bind.c api/call.c api/check.c api/explain.c api/history.c
-  api/ledger.c api/params.c api/requests.c api/rules.c api/sampler.c api/shard.c api/step.c
+  api/ledger.c api/ops.c api/params.c api/requests.c api/rules.c api/sampler.c api/shard.c api/step.c
   host/platform.c host/pool.c host/rows.c
-  ops/api.c
   reference/cuts.c reference/explain.c reference/reference.c reference/select.c reference/tally.c
   runtime/error.c)
 target_link_libraries(nextok_objects PRIVATE nextok_options)

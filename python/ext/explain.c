@@ -37,6 +37,7 @@ static PyObject *py_explain(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *given_logits = NULL;
     PyObject *given_slot = NULL;
     PyObject *given_mask = NULL;
+    PyObject *position = NULL;
     PyObject *n = NULL;
     PyObject *tuple = NULL;
     int64_t slot = 0;
@@ -48,12 +49,13 @@ static PyObject *py_explain(PyObject *Py_UNUSED(module), PyObject *args) {
     explanation.candidates =
         call_allocate(&call, 2 * NEXTOK_MAX_TOP_LOGPROBS + 1, sizeof *explanation.candidates);
     if (explanation.candidates &&
-        PyArg_UnpackTuple(args, "explain", 5, 5, &handle, &given_logits, &given_slot, &given_mask,
-                          &n) &&
+        PyArg_UnpackTuple(args, "explain", 6, 6, &handle, &given_logits, &given_slot, &given_mask,
+                          &position, &n) &&
         read_sampler(&call, handle) &&
         read_array(&call, given_logits, "logits", AS_LOGITS, &logits) &&
         read_int64(given_slot, "slot", &slot) &&
         read_array(&call, given_mask, "mask", AS_MASK, &mask) &&
+        (position == Py_None || read_int64(position, "position", &explanation.position)) &&
         read_int64(n, "n", &explanation.n) && call_enter(&call) &&
         call_leave(&call, nextok_sampler_explain(call.shared->sampler, slot, logits, mask,
                                                  &explanation, call.stream))) {

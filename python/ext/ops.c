@@ -88,7 +88,8 @@ static PyObject *py_accumulate_counts(PyObject *Py_UNUSED(module), PyObject *arg
         read_array(&call, given.indices, "pool_idx", AS_VALUES, &indices) &&
         read_array(&call, given.tokens, "tokens", AS_VALUES, &tokens) &&
         read_array(&call, given.weights, "weights", AS_VALUES, &weights) && call_enter(&call)) {
-        call_leave(&call, nextok_accumulate_counts(counts, indices, tokens, weights, call.stream));
+        call_leave(&call,
+                   nextok_accumulate_counts(NULL, counts, indices, tokens, weights, call.stream));
     }
     return call_end(&call);
 }

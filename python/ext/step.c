@@ -48,7 +48,7 @@ static bool read_settings(call_scope *call, PyObject *tuple, nextok_config *conf
     settings->config = config;
     return PyArg_ParseTuple(tuple, "OOOOOOOOOOpp", &temperature, &top_k, &top_p, &min_p,
                             &convention, &seed, &vocab_size, &fallback_token, &backend, &threads,
-                            &settings->number_rows, &settings->from_probabilities) &&
+                            &settings->spread_seed, &settings->from_probabilities) &&
            read_array(call, temperature, "temperature", AS_VALUES, &settings->temperature) &&
            read_array(call, top_k, "top_k", AS_VALUES, &settings->top_k) &&
            read_array(call, top_p, "top_p", AS_VALUES, &settings->top_p) &&

@@ -1,20 +1,22 @@
 """From a language model's logits to its next tokens, exactly and in one read of each row."""
 
 import importlib
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 from nextok import _native
-from nextok._explain import Explanation
+from nextok._explain import Candidate, Explanation
 from nextok._params import Params
 from nextok._results import Result, Status, StatusError
 from nextok._sampler import History, Sampler
 from nextok._stateless import sample, score
 
 if TYPE_CHECKING:
+    from nextok import grammar as grammar
+    from nextok import ops as ops
     from nextok import transformers as transformers
 
 __all__ = [
+    "Candidate",
     "Explanation",
     "History",
     "Params",
@@ -29,6 +31,11 @@ __all__ = [
 
 __version__: str = _native.VERSION
 
+_SUBMODULES = ("grammar", "ops", "transformers")
+
+# Pickles name these by module, and only this one is a promise.
+History.__module__ = Params.__module__ = __name__
+
 
 def backends() -> list[str]:
     """The names of the back ends that can run on this machine."""
@@ -40,8 +47,11 @@ def backends() -> list[str]:
 
 if not TYPE_CHECKING:  # or a type checker would accept any name
 
-    def __getattr__(name: str) -> ModuleType:
-        """Loads `nextok.transformers`, and PyTorch with it, only when it is used."""
-        if name == "transformers":
-            return importlib.import_module("nextok.transformers")
+    def __getattr__(name: str) -> object:
+        """Loads a submodule when it is first used: `transformers` brings PyTorch with it."""
+        if name in _SUBMODULES:
+            return importlib.import_module(f"nextok.{name}")
         raise AttributeError(f"module 'nextok' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -76,11 +76,19 @@ class Explanation:
 
 
 def explain(
-    handle: "Handle", logits: Array, slot: int, mask: Array, n: int, tokenizer: Any
+    handle: "Handle",
+    logits: Array,
+    slot: int,
+    mask: Array,
+    position: int | None,
+    n: int,
+    tokenizer: Any,
 ) -> Explanation:
     if tokenizer is not None and not callable(getattr(tokenizer, "decode", None)):
         raise TypeError(f"tokenizer is {tokenizer!r}; it must be None or have a decode method")
-    token, status, temperature, kept_count, rows = _native.explain(handle, logits, slot, mask, n)
+    token, status, temperature, kept_count, rows = _native.explain(
+        handle, logits, slot, mask, position, n
+    )
     candidates = [Candidate(*row) for row in rows]
     if tokenizer is not None:
         candidates = [replace(each, text=tokenizer.decode([each.token])) for each in candidates]

@@ -71,7 +71,7 @@ def verify(
 
 # Returns the token, the status, the temperature, the kept count and each Candidate's first fields.
 def explain(
-    handle: Handle, logits: Array, slot: int, mask: Array, n: int, /
+    handle: Handle, logits: Array, slot: int, mask: Array, position: int | None, n: int, /
 ) -> tuple[int, int, float, int, list[tuple[Any, ...]]]: ...
 
 # counts, logit_bias, frequency, presence, repetition

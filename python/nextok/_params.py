@@ -1,7 +1,8 @@
 """A request's parameters."""
 
+import functools
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, NoReturn, Self
 
 from nextok import _from_generation_config, _from_llama_cpp, _from_openai
@@ -138,6 +139,12 @@ class Params:
                 object.__setattr__(self, name, as_tuple(tokens, name, "a list of token ids"))
         for name in ("dry_breakers", "bad_words"):
             object.__setattr__(self, name, _frozen_sequences(getattr(self, name), name))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By keyword and under the public name, so that a pickle opens in later releases."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        values["logit_bias"] = dict(values["logit_bias"])
+        return functools.partial(type(self), **values), ()
 
     @classmethod
     def from_openai(

@@ -139,7 +139,7 @@ class Sampler:
 
     @property
     def memory_size(self) -> int:
-        """The bytes that the sampler holds on its device."""
+        """The bytes that the sampler took on its device. Slots add to that for DRY and the like."""
         return self._memory_size
 
     def __repr__(self) -> str:
@@ -195,7 +195,14 @@ class Sampler:
         return History(prompt, output, Params(**keywords))
 
     def explain(
-        self, logits: Array, slot: int, mask: Array = None, *, n: int = 10, tokenizer: object = None
+        self,
+        logits: Array,
+        slot: int,
+        mask: Array = None,
+        *,
+        position: int | None = None,
+        n: int = 10,
+        tokenizer: object = None,
     ) -> Explanation:
         """Tells what `sample` would do with one row and why, and changes nothing.
 
@@ -203,10 +210,11 @@ class Sampler:
 
         Args:
             logits: One row, as a vector or [1, >= vocab_size]; likewise `mask`.
+            position: Keys the noise, as `positions` does in `sample`.
             n: Describes the first n tokens by raw value, those by edited value, and the drawn one.
             tokenizer: Anything whose `decode([token])` gives the token's text.
         """
-        return explain(self._handle, logits, slot, mask, n, tokenizer)
+        return explain(self._handle, logits, slot, mask, position, n, tokenizer)
 
     def append(self, slots: Array, tokens: Array, *, status: Array = None) -> None:
         """Appends tokens that were chosen elsewhere: [rows] or [rows, n], padded with -1.
@@ -285,6 +293,7 @@ class Sampler:
         *,
         mask_rows: Array = None,
         logits_rows: Array = None,
+        positions: Array = None,
         edits_only: bool = False,
         out: Array = None,
         status: Array = None,
@@ -293,9 +302,10 @@ class Sampler:
 
         Nothing is drawn or appended. `edits_only` stops before the temperature and the cuts. The
         result is a new float32 [rows, vocab_size] or else `out`, which may be the logits
-        themselves. `status` receives the rows' flags. A shard gets its own columns.
+        themselves. `status` receives the rows' flags. A shard gets its own columns. `positions`
+        matters only to XTC's coin.
         """
-        batch = (logits, slots, mask, mask_rows, logits_rows, None, None)
+        batch = (logits, slots, mask, mask_rows, logits_rows, positions, None)
         stage = "edited" if edits_only else "kept"
         return _results.collect_values(
             lambda values: (recorder(self) or _native).process(

@@ -21,7 +21,7 @@ class Settings(NamedTuple):
     fallback_token: int = 0
     backend: str | None = None
     threads: int | None = None
-    number_rows: bool = False
+    spread_seed: bool = False
     from_probabilities: bool = False
 
 

@@ -125,7 +125,7 @@ nextok_error nt_bind_results(nt_call *call, const nextok_results *results) {
     job->form.wants_kept = nt_given(&job->outputs.kept_count) || nt_given(&job->outputs.kept_mask);
     NT_TRY(nt_check_apart("kept_mask", &results->kept_mask, "mask", &call->batch.mask));
     NT_TRY(nt_check_apart("status", &results->status, "tokens", &results->tokens));
-    return nt_check_width("kept_mask", &job->outputs.kept_mask, NT_CEIL_DIV(job->vocab, NT_BLOCK),
+    return nt_check_width("kept_mask", &job->outputs.kept_mask, NT_CEIL_DIV(job->ids, NT_BLOCK),
                           "a word for every 32 tokens");
 }
 
@@ -261,7 +261,7 @@ static nextok_error bind_seed(nt_call *call, const nextok_array *seed) {
     NT_TRY(nt_check_not_capturing(
         call->binder.runtime, call->binder.stream,
         "seed is absent and every replay would have the same noise: give seed and positions"));
-    settings->number_rows = true;
+    settings->spread_seed = true;
     return nt_fresh_seed((uint64_t *)&settings->seed.integer);
 }
 
@@ -271,7 +271,7 @@ nextok_error nt_bind_settings(nt_call *call, const nextok_settings *settings) {
     if (call->job.linear && nt_present(&settings->temperature)) {
         return NT_REFUSE("temperature is given, but from_probabilities takes none");
     }
-    bound->number_rows = settings->number_rows != 0;
+    bound->spread_seed = settings->spread_seed != 0;
     bound->temperature.real = (double)defaults.temperature;
     bound->top_p.real = (double)defaults.top_p;
     NT_TRY(bind_setting(call, "temperature", &settings->temperature, NT_REAL_TYPES,

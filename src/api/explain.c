@@ -19,6 +19,7 @@ static nextok_error import_explanation(const nextok_explanation *given, nextok_e
     *into = nextok_default_explanation();
     NT_TRY(nt_import("explanation", given, into, sizeof *into));
     NT_TRY(nt_check_range("n", into->n, 0, NEXTOK_MAX_TOP_LOGPROBS));
+    NT_TRY(nt_check_range("position", into->position, -1, INT64_MAX));
     return nt_check_pointer("explanation.candidates", into->candidates);
 }
 
@@ -93,6 +94,10 @@ NT_OUTLINE nextok_error explain(nextok_sampler *sampler, int64_t slot, const nex
     NT_TRY(
         bring_to_host(runtime, &job.mask, NT_CEIL_DIV(job.vocab, NT_BLOCK), stream, &held->mask));
     job.slots = held->sampler->slots;
+    if (explanation.position >= 0) {
+        job.form.has_extras = true;
+        job.positions = (nt_column){.integer = explanation.position, .dtype = NEXTOK_I64};
+    }
     if (!nt_reference_explain(&job, 0, &explanation)) {
         return refuse_memory();
     }

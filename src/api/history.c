@@ -127,6 +127,8 @@ nextok_error nextok_sampler_history(nextok_sampler *sampler, int64_t slot, nexto
     }
     *result = (snapshot){nextok_default_request(), *params};
     result->request.slot = slot;
+    result->request.size = sampler->request_size;
+    result->params.size = sampler->params_size;
     const nextok_error error = read_snapshot(from, &source, &state, words, result);
     if (error) {
         free(result);

@@ -111,18 +111,24 @@ static const uint32_t *pack_allowed(const nextok_sampler *sampler, packer *pack,
     return on_device;
 }
 
+/* Copies the sequences that have one token, or else the others. Returns the end of the copy. */
+static int32_t *pack_breakers(const int32_t *list, size_t length, bool lone, int32_t *end) {
+    for (size_t i = 0; i < length; i++) {
+        if (nt_is_of_lone_sequence(list, i) == lone) {
+            *end++ = list[i];
+        }
+    }
+    return end;
+}
+
 static const int32_t *pack_sequences(packer *pack, const nextok_params *params,
                                      const nt_marking *marking) {
-    const size_t breakers = (size_t)marking->breakers_length * sizeof(int32_t);
-    const size_t words = (size_t)marking->bad_words_length * sizeof(int32_t);
+    const size_t breakers = (size_t)marking->breakers_length;
     const void *on_device = NULL;
-    char *packed = reserve(pack, breakers + words, &on_device);
-    if (breakers > 0) {
-        memcpy(packed, params->dry_breakers, breakers);
-    }
-    if (words > 0) {
-        memcpy(packed + breakers, params->bad_words, words);
-    }
+    int32_t *end = reserve(pack, (breakers + params->bad_words_length) * sizeof *end, &on_device);
+    end = pack_breakers(params->dry_breakers, breakers, false, end);
+    end = pack_breakers(params->dry_breakers, breakers, true, end);
+    nt_copy_ids(params->bad_words, params->bad_words_length, &end);
     return on_device;
 }
 
@@ -199,14 +205,15 @@ static nextok_error pack_command(nextok_sampler *sampler, packer *pack, const pa
     }
     if (nt_is_shard(sampler)) {
         NT_TRY(nt_check_shardable(&sampler->shard, &command->rules));
+        command->rules.fingerprint = nt_fingerprint(params);
     }
     NT_TRY(nt_check_distinct_biases(params, pack->seen));
-    command->bias =
+    command->lists.bias =
         pack_list(pack, params->logit_bias, params->logit_bias_count * sizeof(nextok_bias));
-    command->stops =
+    command->lists.stops =
         pack_list(pack, params->stop_tokens, params->stop_token_count * sizeof(int32_t));
-    command->allowed = pack_allowed(sampler, pack, params);
-    command->sequences = pack_sequences(pack, params, &command->rules.marking);
+    command->lists.allowed = pack_allowed(sampler, pack, params);
+    command->lists.sequences = pack_sequences(pack, params, &command->rules.marking);
     NT_TRY(pack_ids(sampler, pack, "prompt", &request->prompt, &command->prompt));
     NT_TRY(pack_ids(sampler, pack, "output", &request->output, &command->output));
     if (params->dropped_output > 0 && command->prompt.length > 0) {
@@ -280,6 +287,7 @@ NT_OUTLINE nextok_error run_requests(nextok_sampler *sampler, const nextok_reque
     pack.seen = memset(pack.staging.host + size, 0, seen_size);
     pack.staging.size = size;
     size_t named = 0;
+    const uint64_t seeds_made = sampler->shard.seeds_made;
     nextok_error error = pack_commands(sampler, requests, count, starts, &pack, &named);
     if (error) {
         runtime->platform->discard(&pack.staging);
@@ -288,6 +296,7 @@ NT_OUTLINE nextok_error run_requests(nextok_sampler *sampler, const nextok_reque
                                                 (int32_t)count, &pack.staging, stream);
     }
     settle_entries(sampler, requests, named, !error);
+    nt_settle_seeds(sampler, seeds_made, !error);
     return error;
 }
 
@@ -335,15 +344,14 @@ nextok_error nextok_sampler_fork(nextok_sampler *sampler, int64_t source, int64_
     NT_TRY(nt_check_slot(sampler, "destination", destination, false));
     nt_command command = {
         .slot = (int32_t)destination, .source = (int32_t)source, .has_seed = true};
-    if (seed) {
-        command.seed = *seed;
-    } else {
-        NT_TRY(nt_seed_for_request(sampler, &command.seed));
-    }
     const nt_ledger_entry *original = &sampler->entries[source];
+    const uint64_t seeds_made = sampler->shard.seeds_made;
     NT_TRY(nt_prepare_entry(sampler, destination, original->params, original->uses_annex));
     command.annex = nt_annex_of(sampler, destination);
-    const nextok_error error = run_command(sampler, &command, stream);
+    command.seed = seed ? *seed : 0;
+    nextok_error error = seed ? NEXTOK_OK : nt_seed_for_request(sampler, &command.seed);
+    error = error ? error : run_command(sampler, &command, stream);
+    nt_settle_seeds(sampler, seeds_made, !error);
     nt_settle_entry(sampler, destination, !error);
     return error;
 }

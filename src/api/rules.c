@@ -49,17 +49,32 @@ static int32_t longest_sequence(const int32_t *list, size_t length) {
     return longest;
 }
 
+bool nt_is_of_lone_sequence(const int32_t *list, size_t index) {
+    const size_t token = list[index] < 0 ? index - 1 : index;
+    return list[token + 1] < 0 && (token == 0 || list[token - 1] < 0);
+}
+
+static int32_t length_without_lone(const int32_t *list, size_t length) {
+    int32_t count = 0;
+    for (size_t i = 0; i < length; i++) {
+        count += !nt_is_of_lone_sequence(list, i);
+    }
+    return count;
+}
+
 static nt_marking plan_marking(const nextok_params *params) {
     const int32_t dry_window = params->dry_multiplier > 0.0F ? window_of(params->dry_window) : 0;
     const int32_t ngram_size = window_of(params->no_repeat_ngram_size);
     const int32_t bad_prefix = longest_sequence(params->bad_words, params->bad_words_length) - 1;
+    const size_t breakers = dry_window ? params->dry_breakers_length : 0;
     return (nt_marking){
         .dry_multiplier = params->dry_multiplier,
         .dry_base = params->dry_base,
         .dry_allowed_length = window_of(params->dry_allowed_length),
         .dry_window = dry_window,
         .ngram_size = ngram_size,
-        .breakers_length = dry_window ? (int32_t)params->dry_breakers_length : 0,
+        .breakers_length = (int32_t)breakers,
+        .long_breakers_length = length_without_lone(params->dry_breakers, breakers),
         .bad_words_length = (int32_t)params->bad_words_length,
         .reach = ngram_size ? INT32_MAX : NT_MAX(dry_window, bad_prefix),
         .on = dry_window || ngram_size || params->bad_words_length,
@@ -69,9 +84,10 @@ static nt_marking plan_marking(const nextok_params *params) {
 /* Every cut, in the convention's order. */
 static uint64_t order_of_cuts(int32_t name) {
     const nt_convention convention = nt_convention_of(name);
-    if (convention.temperature_last) {
-        return NT_PLAN(NT_TOP_N_SIGMA, NT_TOP_H, NT_TOP_K, NT_TYPICAL) |
-               (uint64_t)NT_PLAN(NT_TOP_P, NT_MIN_P, NT_EPSILON, NT_ETA) << 16 |
+    if (name == NEXTOK_CONVENTION_LLAMA_CPP) { /* typical follows the first of the common three */
+        return NT_PLAN(NT_TOP_N_SIGMA, NT_TOP_H, NT_PLAN_STEP(convention.cuts), NT_TYPICAL) |
+               (uint64_t)NT_PLAN_REST(convention.cuts) << 16 |
+               (uint64_t)NT_PLAN(NT_EPSILON, NT_ETA, 0, 0) << 24 |
                (uint64_t)NT_PLAN(NT_XTC, NT_DYNATEMP, NT_MIROSTAT, 0) << 32;
     }
     return NT_PLAN(NT_DYNATEMP, NT_TOP_N_SIGMA, NT_TOP_H, 0) | (uint64_t)convention.cuts << 12 |
@@ -86,7 +102,7 @@ static uint32_t uncommon_cuts(const nextok_params *params) {
            bit_if(params->top_n_sigma > 0.0F, NT_TOP_N_SIGMA) |
            bit_if(params->xtc_probability > 0.0F && params->xtc_threshold <= 0.5F, NT_XTC) |
            bit_if(params->dynatemp_range > 0.0F, NT_DYNATEMP) |
-           bit_if(params->mirostat_tau > 0.0F, NT_MIROSTAT);
+           bit_if(nt_steering_of(params) == NT_MIROSTAT, NT_MIROSTAT);
 }
 
 /* Takes the cuts over from `sampling` if the request is shaped. */
@@ -143,11 +159,12 @@ nt_rules nt_plan_rules(const nextok_params *params, int32_t vocab) {
 }
 
 float nt_given_feedback(const nextok_params *params) {
-    return params->mirostat_tau > 0.0F ? params->mirostat_mu : params->adaptive_average;
+    return nt_steering_of(params) == NT_MIROSTAT ? params->mirostat_mu : params->adaptive_average;
 }
 
 float nt_first_feedback(const nextok_params *params) {
-    const float start = params->mirostat_tau > 0.0F ? nt_clamp_finite(2.0F * params->mirostat_tau)
-                                                    : params->adaptive_target;
+    const float start = nt_steering_of(params) == NT_MIROSTAT
+                            ? nt_clamp_finite(2.0F * params->mirostat_tau)
+                            : params->adaptive_target;
     return isnan(nt_given_feedback(params)) ? start : nt_given_feedback(params);
 }

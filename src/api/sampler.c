@@ -66,6 +66,8 @@ static nextok_error plan_sampler(const nextok_config *given, nextok_sampler *sam
     }
     *sampler = (nextok_sampler){.slots = plan_slots(&config, own),
                                 .shard = shard,
+                                .params_size = NT_MIN(config.params_size, sizeof(nextok_params)),
+                                .request_size = NT_MIN(config.request_size, sizeof(nextok_request)),
                                 .max_sequence_tokens = (int32_t)config.max_sequence_tokens,
                                 .vocab = (int32_t)config.vocab_size,
                                 .fallback_token = (int32_t)config.fallback_token,

@@ -31,6 +31,8 @@ struct nextok_sampler {
     int32_t max_logit_bias;
     int32_t max_stop_tokens;
     int32_t max_sequence_tokens;
+    size_t params_size; /* the caller's */
+    size_t request_size;
     nt_shard shard;
     nt_ledger_entry entries[];
 };

@@ -194,13 +194,62 @@ nextok_error nt_seed_for_request(nextok_sampler *sampler, uint64_t *seed) {
     return NEXTOK_OK;
 }
 
+/* FNV-1a. */
+static uint32_t hash_bytes(uint32_t hash, const void *bytes, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        hash = (hash ^ ((const uint8_t *)bytes)[i]) * 16777619U;
+    }
+    return hash;
+}
+
+/* A list's order does not matter, so neither does it here. */
+static uint32_t hash_list(uint32_t hash, const void *list, size_t count, size_t entry_size) {
+    uint32_t sum = 0;
+    for (size_t i = 0; i < count; i++) {
+        sum += hash_bytes(hash, (const char *)list + i * entry_size, entry_size);
+    }
+    return hash_bytes(hash, &sum, sizeof sum);
+}
+
+uint32_t nt_fingerprint(const nextok_params *params) {
+    const nextok_params *p = params;
+    const float reals[] = {p->temperature,
+                           p->top_p,
+                           p->min_p,
+                           p->repetition_penalty,
+                           p->frequency_penalty,
+                           p->presence_penalty,
+                           p->typical_p,
+                           p->epsilon_cutoff,
+                           p->eta_cutoff,
+                           p->top_h,
+                           p->xtc_probability,
+                           p->xtc_threshold,
+                           p->dynatemp_range,
+                           p->dynatemp_exponent,
+                           p->mirostat_tau,
+                           p->mirostat_eta,
+                           p->dry_multiplier,
+                           p->dry_base};
+    const int64_t integers[] = {
+        p->top_k,    p->penalty_window,     p->min_tokens, p->convention,
+        p->min_keep, p->dry_allowed_length, p->dry_window, p->no_repeat_ngram_size};
+    uint32_t hash = hash_bytes(2166136261U, reals, sizeof reals);
+    hash = hash_bytes(hash, integers, sizeof integers);
+    hash = hash_list(hash, p->logit_bias, p->logit_bias_count, sizeof(nextok_bias));
+    hash = hash_list(hash, p->allowed_tokens, p->allowed_token_count, sizeof(int32_t));
+    hash = hash_list(hash, p->stop_tokens, p->stop_token_count, sizeof(int32_t));
+    hash = hash_list(hash, p->dry_breakers, p->dry_breakers_length, sizeof(int32_t));
+    return hash_list(hash, p->bad_words, p->bad_words_length, sizeof(int32_t));
+}
+
 /* ---- Calls ---- */
 
 /* Which rounds a call has, a bit for each. That depends on its outputs, and never on its data. */
 static uint32_t plan_rounds(const nt_shard *shard, const nt_job *job) {
     const nt_form form = job->form;
     const int64_t collectives = shard->given.collectives;
-    const bool cuts = form.task != NT_PROCESS || form.stage != NEXTOK_STAGE_EDITED;
+    const bool cuts = !nt_stops_at_edits(form);
     /* A greedy request is taken on with any cuts, and only a process call makes them. */
     const bool finds_ends =
         cuts && nt_needs_kept_set(form) && (collectives > 1 || form.task == NT_PROCESS);
@@ -255,9 +304,7 @@ static void shard_job(const nextok_sampler *sampler, nt_job *job, int32_t rows, 
  * changes none. `last` is left ready to read that round. */
 static nextok_error run_round(const nextok_sampler *sampler, nt_job *last, nt_round_name round,
                               nt_staging *staging, void *stream) {
-    const bool edits_only =
-        last->form.task == NT_PROCESS && last->form.stage == NEXTOK_STAGE_EDITED;
-    const int32_t offered = edits_only ? 0 : NT_LONGEST_OFFER;
+    const int32_t offered = nt_stops_at_edits(last->form) ? 0 : NT_LONGEST_OFFER;
     const int32_t length = nt_message_length(
         &last->sharding, round, round == NT_OFFER ? offered : last->outputs.top_tokens.width);
     nt_job job = *last;

@@ -20,6 +20,15 @@ nextok_error nt_check_shardable(const nt_shard *shard, const nt_rules *rules);
 /* A seed for a request that was given none. On shards, every rank gets the same. */
 nextok_error nt_seed_for_request(nextok_sampler *sampler, uint64_t *seed);
 
+/* Takes back the seeds made since there were `count`, unless the call is done: it may have failed
+ * on this rank alone. */
+static inline void nt_settle_seeds(nextok_sampler *sampler, uint64_t count, bool done) {
+    sampler->shard.seeds_made = done ? sampler->shard.seeds_made : count;
+}
+
+/* A hash of the parameters, by which ranks notice that they were given different ones. */
+uint32_t nt_fingerprint(const nextok_params *params);
+
 /* Runs a bound call as its jobs and all-gathers. */
 nextok_error nt_run_on_shard(const nextok_sampler *sampler, nt_call *call);
 

@@ -85,7 +85,7 @@ NT_INLINE int32_t nt_breaker_at(const nt_state *state, nt_tail tail, int32_t dis
     const int32_t head = nt_back(tail, distance);
     int32_t longest = nt_has_bit(annex->lone_breakers, head);
     const int32_t listed =
-        nt_has_bit(annex->breaker_heads, head) ? state->rules.marking.breakers_length : 0;
+        nt_has_bit(annex->breaker_heads, head) ? state->rules.marking.long_breakers_length : 0;
     for (int32_t i = 0, length = 0, equal = 0; i < listed; i++) {
         if (annex->sequences[i] < 0) {
             longest = equal == length ? NT_MAX(longest, length) : longest;

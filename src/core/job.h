@@ -15,7 +15,7 @@ typedef enum nt_task { NT_SAMPLE, NT_SCORE, NT_PROCESS, NT_VERIFY } nt_task;
 typedef struct nt_settings {
     nt_sampling sampling; /* for all rows, unless they vary */
     bool vary;
-    bool number_rows;
+    bool spread_seed;
     nt_column seed, temperature, top_k, top_p, min_p, convention;
 } nt_settings;
 
@@ -105,7 +105,7 @@ NT_OUTLINE uint32_t nt_admit_settings(const nt_job *job, nt_at at, nt_row *row) 
     const uint64_t number = (uint64_t)at.outer * (uint64_t)job->form.inner + (uint64_t)at.inner;
     memset(&row->state, 0, offsetof(nt_state, rules.shaping)); /* the rest is then never read */
     row->state.seed = (uint64_t)nt_integer(&settings->seed, at) +
-                      (settings->number_rows ? number * NT_ROW_SEED_STEP : 0);
+                      (settings->spread_seed ? number * NT_ROW_SEED_STEP : 0);
     row->state.rules.sampling = settings->sampling;
     row->noise_position = 0;
     row->allowed = NULL;

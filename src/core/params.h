@@ -124,6 +124,7 @@ typedef struct nt_marking {
     int32_t dry_window; /* 0 if DRY is off */
     int32_t ngram_size;
     int32_t breakers_length;
+    int32_t long_breakers_length; /* of those with several tokens */
     int32_t bad_words_length;
     int32_t reach; /* how many tokens of history they can see */
     bool on;

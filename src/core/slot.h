@@ -25,15 +25,16 @@ typedef struct nt_rules {
     bool uses_annex; /* it marks or steers */
     nt_shaping shaping;
     nt_marking marking;
+    uint32_t fingerprint; /* on a shard */
 } nt_rules;
 
 /* A slot's room for core/annex.h, allocated when a request first needs it. The arrays are in this
- * order, and all that comes before `matches` is what a fork copies. */
+ * order. */
 typedef struct nt_annex {
     float *trail;            /* the feedback before each output token, indexed as the ring is */
     uint32_t *lone_breakers; /* bitmaps of the whole vocabulary */
     uint32_t *breaker_heads; /* the first tokens of longer breakers */
-    int32_t *sequences;      /* the breakers, then the bad words */
+    int32_t *sequences;      /* the longer breakers, the lone ones, then the bad words */
     int32_t *matches;
     nt_note *marks;
 } nt_annex;

@@ -69,6 +69,13 @@ NT_OUTLINE void nt_commit_state(const nt_slots *slots, const nt_slot *slot, cons
 
 /* ---- start, update, fork and stop ---- */
 
+typedef struct nt_lists {
+    const nextok_bias *bias;
+    const int32_t *stops;
+    const uint32_t *allowed; /* a bitmap, as a slot has it, from its lead on */
+    const int32_t *sequences;
+} nt_lists;
+
 /* Makes a slot from parts that are given, and otherwise from those of a source slot. */
 typedef struct nt_command {
     int32_t slot;
@@ -81,41 +88,46 @@ typedef struct nt_command {
     uint64_t seed;
     float feedback;
     nt_annex annex; /* the slot's own, if it has one */
-    const nextok_bias *bias;
-    const int32_t *stops;
-    const uint32_t *allowed; /* a bitmap, as a slot has it, from its lead on */
-    const int32_t *sequences;
+    nt_lists lists;
     nt_ids prompt;
     nt_ids output;
     int64_t dropped_prompt;
     int64_t dropped_output;
 } nt_command;
 
-/* `state` is the source's. */
-NT_INLINE void nt_copy_body(const nt_slots *slots, const nt_command *command,
-                            const nt_state *state) {
-    nt_copy(nt_slot_at(slots, command->slot).bias, nt_slot_at(slots, command->source).bias,
-            slots->touched_at - NT_LEAD_BYTES); /* the notes are rebuilt */
-    if (state->rules.uses_annex) {
-        nt_copy(command->annex.trail, state->annex.trail,
-                (uint32_t)((char *)state->annex.matches - (char *)state->annex.trail));
-    }
-    nt_team_sync();
-}
-
 /* The size of a bitmap of a sampler's own tokens, with its lead. */
 #define NT_BITMAP_BYTES(slots) ((slots)->ring_at - (slots)->allowed_at + NT_LEAD_BYTES)
 
-NT_INLINE void nt_store_lists(const nt_slots *slots, const nt_slot *slot,
-                              const nt_command *command) {
-    NT_TEAM_FOR(i, command->rules.bias_count) {
-        slot->bias[i] = command->bias[i];
+/* `state` has the rules that the lists go with. */
+NT_INLINE void nt_store_lists(const nt_slots *slots, const nt_slot *slot, const nt_state *state,
+                              nt_lists lists) {
+    NT_TEAM_FOR(i, state->rules.bias_count) {
+        slot->bias[i] = lists.bias[i];
     }
-    NT_TEAM_FOR(i, command->rules.stop_count) {
-        slot->stops[i] = command->stops[i];
+    NT_TEAM_FOR(i, state->rules.stop_count) {
+        slot->stops[i] = lists.stops[i];
     }
-    if (command->rules.restricted) {
-        nt_copy((char *)slot->allowed - NT_LEAD_BYTES, command->allowed, NT_BITMAP_BYTES(slots));
+    if (state->rules.restricted) {
+        nt_copy((char *)slot->allowed - NT_LEAD_BYTES, lists.allowed, NT_BITMAP_BYTES(slots));
+    }
+    if (state->rules.marking.on) {
+        nt_store_sequences(state, lists.sequences);
+    }
+}
+
+/* Copies what the source holds, which `state` already describes. The notes are rebuilt later. */
+NT_INLINE void nt_copy_body(const nt_slots *slots, const nt_slot *slot, const nt_state *state,
+                            int32_t source) {
+    const nt_slot from = nt_slot_at(slots, source);
+    const nt_lists lists = {from.bias, from.stops, from.allowed - NT_LEAD_BYTES / sizeof(uint32_t),
+                            from.state->annex.sequences};
+    nt_store_lists(slots, slot, state, lists);
+    NT_TEAM_FOR(i, (int32_t)(state->position - state->oldest)) {
+        const int64_t index = state->oldest + i;
+        *nt_history_at(slot, index) = *nt_history_at(&from, index);
+        if (state->rules.shaping.steering && index >= 0) {
+            *nt_trail_at(slot, state, index) = *nt_trail_at(&from, from.state, index);
+        }
     }
 }
 
@@ -151,9 +163,6 @@ NT_INLINE void nt_run_command(const nt_slots *slots, const nt_command *command, 
         state.phase = command->phase;
     } else {
         state = slots->states[command->source];
-        if (command->source != command->slot) {
-            nt_copy_body(slots, command, &state);
-        }
     }
     const bool restarts_steering =
         command->has_rules &&
@@ -165,10 +174,9 @@ NT_INLINE void nt_run_command(const nt_slots *slots, const nt_command *command, 
     state.marks_status = 0;
     if (command->has_rules) {
         state.rules = command->rules;
-        nt_store_lists(slots, &slot, command);
-        if (state.rules.marking.on) {
-            nt_store_sequences(&state, command->sequences);
-        }
+        nt_store_lists(slots, &slot, &state, command->lists);
+    } else if (command->source >= 0 && command->source != command->slot) {
+        nt_copy_body(slots, &slot, &state, command->source);
     }
     nt_store_history(&slot, &state, command, vocab);
     nt_commit_state(slots, &slot, &state);

@@ -57,16 +57,9 @@ NT_INLINE nt_search nt_top_k_search(const nt_part *part) {
 
 /* Never 0. Ranks that disagree about it would misread each other's messages. */
 NT_INLINE uint32_t nt_row_check(const nt_row *row) {
-    const nt_rules *rules = &row->state.rules;
-    const nt_sampling *sampling = &rules->sampling;
-    const nt_words cuts = {(uint32_t)sampling->top_k, nt_float_bits(sampling->top_p),
-                           nt_float_bits(sampling->min_p), nt_float_bits(sampling->temperature)};
-    nt_words words = nt_philox(cuts, row->state.seed);
-    words.x ^= sampling->cuts ^ (uint32_t)sampling->greedy << 31;
-    words.y ^= rules->editing.edits;
-    words.z ^= (uint32_t)row->state.position;
-    words.w ^= (uint32_t)row->noise_position;
-    return nt_philox(words, rules->shaping.cuts).x | 1U;
+    const nt_words request = {row->state.rules.fingerprint, nt_float_bits(row->state.feedback),
+                              (uint32_t)row->state.position, (uint32_t)row->noise_position};
+    return nt_philox(request, row->state.seed).x | 1U;
 }
 
 /* Writes the rank's records, and returns how many. Without cuts only the best is of use. */
@@ -98,7 +91,7 @@ NT_OUTLINE void nt_write_offer(nt_part *part) {
         view = nt_next_view(view, late, first != 0);
     }
     int32_t count = 0;
-    if (first && nt_sharding_of(part)->outbox_length > NT_HEADER_HALVES) {
+    if (first && !nt_stops_at_edits(part->job->form)) {
         const int32_t leaders = nt_leaders_needed(part);
         count = leaders ? nt_put_leaders(part, live, leaders) : nt_put_records(part, first);
     }
@@ -217,7 +210,7 @@ NT_OUTLINE void nt_read_offer(nt_part *part) {
         return;
     }
     const int32_t leaders = nt_leaders_needed(part);
-    if (sharding->inbox_length == NT_HEADER_HALVES) { /* the call stops before the cuts */
+    if (nt_stops_at_edits(part->job->form)) {
         findings->chosen = findings->first;
     } else if (leaders) {
         nt_decide_from_leaders(part, leaders);

@@ -111,7 +111,7 @@ static void pooled_penalties_after_counting(backend on) {
         tables.frequency = nextok_scalar(&penalties[0], NEXTOK_F32);
         tables.presence = nextok_scalar(&penalties[1], NEXTOK_F32);
         tables.repetition = nextok_scalar(&penalties[2], NEXTOK_F32);
-        MUST(nextok_accumulate_counts(tables.counts, entries,
+        MUST(nextok_accumulate_counts(&s.config, tables.counts, entries,
                                       nextok_vector(zeros, NEXTOK_I32, NEXTOK_CPU, s.rows),
                                       nextok_scalar(&weight, NEXTOK_I32), NULL));
         MUST(nextok_apply_penalties_logit_bias(&s.config, s.logits, entries, &tables, 1, NULL));

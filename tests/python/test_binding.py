@@ -9,6 +9,7 @@ import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -91,6 +92,13 @@ def test_a_bad_option_is_named_with_its_value(error, name, value):
 def test_every_parameter_comes_back_as_it_was_given(sampler):
     sampler.start(2, EVERY_FIELD, [5, 6], [1])
     assert sampler.history(2) == nextok.History([5, 6], [1], EVERY_FIELD)
+
+
+def test_a_pickle_needs_only_public_names_and_the_fields_that_it_knew():
+    stored = pickle.dumps(nextok.History([1], [2], EVERY_FIELD), protocol=0)
+    assert b"nextok._" not in stored
+    from_an_earlier_release = stored.replace(b"Vtypical_p\n", b"Vtop_h\n")
+    assert pickle.loads(from_an_earlier_release).params.typical_p == 1
 
 
 def test_params_are_values():
@@ -318,3 +326,9 @@ def test_a_step_releases_the_gil():
     finally:
         sys.setswitchinterval(interval)
         other.join()
+
+
+def test_the_version_number_is_the_version():
+    header = (Path(__file__).parents[2] / "include/nextok.h").read_text()
+    major, minor, patch = (int(part) for part in nextok.__version__.split("."))
+    assert f"#define NEXTOK_VERSION_NUMBER {10000 * major + 100 * minor + patch} " in header

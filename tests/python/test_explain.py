@@ -241,3 +241,16 @@ def test_plot_without_matplotlib(example, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
     with pytest.raises(ImportError, match="pip install matplotlib"):
         example.plot()
+
+
+def test_positions_key_the_noise_as_they_do_in_sample(backend):
+    sampler = backend.sampler(len(ROW), 1)
+    sampler.start(0, nextok.Params(xtc_probability=0.5, seed=3))
+    logits, counts = backend.put(ROW), set()
+    for position in range(12):
+        out = sampler.sample(logits, [0], positions=position, append=False, kept=True)
+        kept = np.isfinite(host(sampler.process(logits, [0], positions=position))).sum()
+        assert [sampler.explain(logits, 0, position=position).token] == listed(out.tokens)
+        assert [kept] == listed(out.kept_count)
+        counts.add(kept)
+    assert len(counts) == 2

@@ -167,6 +167,44 @@ def test_ranks_that_disagree_are_all_told(backend, thread_group):
     on_every_rank(backend, thread_group(2), task)
 
 
+def half_sampler(backend, rank):
+    return backend.sampler(1024, 2, shard=(512 * rank.rank(), 512 * rank.rank() + 512), group=rank)
+
+
+def test_a_kept_mask_must_cover_the_whole_vocabulary(backend, thread_group):
+    def task(rank):
+        sampler = half_sampler(backend, rank)
+        sampler.start(0)
+        narrow = nextok.Result(kept_mask=backend.put(np.zeros((1, 16), np.int32)))
+        with pytest.raises(ValueError, match="kept_mask has 16 columns, but needs at least 32"):
+            sampler.sample(backend.put(np.zeros(512, np.float32)), [0], out=narrow)
+
+    on_every_rank(backend, thread_group(2), task)
+
+
+def test_a_start_that_fails_on_one_rank_leaves_the_seeds_in_step(backend, thread_group):
+    def task(rank):
+        sampler = half_sampler(backend, rank)
+        if rank.rank() == 1:
+            with pytest.raises(ValueError, match="99999"):
+                sampler.start_many([0, 1], prompts=[[1], [99999]])
+        sampler.start(0)
+        return sampler.history(0).params.seed
+
+    assert len(set(on_every_rank(backend, thread_group(2), task))) == 1
+
+
+@pytest.mark.parametrize("other", [{"typical_p": 0.9}, {"logit_bias": {3: 2}}])
+def test_ranks_notice_any_parameter_that_differs(backend, thread_group, other):
+    def task(rank):
+        sampler = half_sampler(backend, rank)
+        fields = {"top_k": 9, "typical_p": 0.1, "logit_bias": {3: 1}, "seed": 1}
+        sampler.start(0, nextok.Params(**fields | (other if rank.rank() else {})))
+        return sampler.sample(backend.put(np.zeros(512, np.float32)), [0]).status.tolist()
+
+    assert on_every_rank(backend, thread_group(2), task) == [[nextok.Status.BAD_SLOT]] * 2
+
+
 def raise_in_round(rank, number, error):
     rounds = iter(range(100))
 

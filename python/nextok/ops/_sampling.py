@@ -135,8 +135,8 @@ def _draw(
         for mode, wanted, array in logprobs
         if wanted or array is not None
     ]
-    seed, positions, number_rows = noise.keys(rows, math.prod(shape))
-    keyed = settings._replace(seed=seed, number_rows=number_rows)
+    seed, positions, spread_seed = noise.keys(rows, math.prod(shape))
+    keyed = settings._replace(seed=seed, spread_seed=spread_seed)
     batch = (rows, None, None, None, indices, positions, None)
     mode, logprob = extras[0] if extras else ("raw", None)
     with _InOurWords(name):

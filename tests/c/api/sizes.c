@@ -38,7 +38,7 @@ static void check_short_step(fixture *setup, operation kind) {
     call_options options = options_for(&setup->target, &placed);
     SHORTEN(options.results, nextok_results, entropy);
     SHORTEN(options.drafts, nextok_drafts, ends);
-    SHORTEN(options.settings, nextok_settings, number_rows);
+    SHORTEN(options.settings, nextok_settings, spread_seed);
     if (setup->stream == NULL) {
         SHORTEN(options.batch, nextok_batch, append);
     }
@@ -56,6 +56,22 @@ static void check_short_config(void) {
     SHORTEN(config, nextok_config, max_history);
     MUST(nextok_sampler_memory_size(&config, &actual));
     CHECK_EQUAL((int64_t)actual, (int64_t)expected);
+}
+
+static void check_short_history(backend on) {
+    nextok_config config = config_for(on, VOCAB, 1);
+    nextok_sampler *sampler = NULL;
+    nextok_request *history = NULL;
+    const nextok_request request = nextok_default_request();
+    config.params_size = offsetof(nextok_params, typical_p);
+    config.request_size = offsetof(nextok_request, output);
+    MUST(nextok_sampler_create(&config, &sampler));
+    MUST(nextok_sampler_start(sampler, &request, 1, NULL));
+    MUST(nextok_sampler_history(sampler, 0, &history, NULL));
+    CHECK_EQUAL((int64_t)history->params->size, (int64_t)config.params_size);
+    CHECK_EQUAL((int64_t)history->size, (int64_t)config.request_size);
+    nextok_history_free(history);
+    nextok_sampler_destroy(sampler);
 }
 
 /* An option from a later release must not be dropped in silence. */
@@ -78,6 +94,7 @@ void option_structs_may_be_shorter(backend on) {
     check_short_step(&setup, SAMPLER_VERIFY);
     check_short_step(&setup, STATELESS_SAMPLE);
     check_short_config();
+    check_short_history(on);
     check_longer_params(&setup);
     fixture_destroy(&setup);
 }

@@ -64,8 +64,8 @@ static nextok_error apply(const nextok_config *config, const operator_call *give
         return nextok_apply_penalties_logit_bias(config, operands[TARGET], operands[INDICES],
                                                  &tables, given->number, NULL);
     case COUNTS:
-        return nextok_accumulate_counts(operands[TARGET], operands[INDICES], operands[FIRST_LIST],
-                                        operands[SECOND_LIST], NULL);
+        return nextok_accumulate_counts(config, operands[TARGET], operands[INDICES],
+                                        operands[FIRST_LIST], operands[SECOND_LIST], NULL);
     default:
         return nextok_apply_token_bitmask(config, operands[TARGET], operands[FIRST_TABLE],
                                           (int64_t)((uint64_t)given->number - 1), operands[INDICES],

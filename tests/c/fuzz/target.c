@@ -149,7 +149,7 @@ static call take_call(session *run, operation kind) {
         mutate_array(run, &request.arrays[which], rows);
     }
     const int64_t flags = take_below(run, 32);
-    request.number_rows = flags & 1;
+    request.spread_seed = flags & 1;
     request.from_probabilities = (flags & 6) == 6;
     request.arrays[TEMPERATURE] = flags % 8 == 6 ? absent : request.arrays[TEMPERATURE];
     request.logprobs_mode = flags == 31 ? take_integer(run) : request.logprobs_mode;

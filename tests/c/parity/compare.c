@@ -104,9 +104,9 @@ static void print_slot(scenario *run, const trial *test, int64_t row) {
 
 static void print_inputs(scenario *run, const trial *test, int64_t row) {
     const call *request = &test->call;
-    printf("  logprobs_mode %" PRId64 ", stage %d, in place %d, number_rows %d, "
+    printf("  logprobs_mode %" PRId64 ", stage %d, in place %d, spread_seed %d, "
            "from_probabilities %d\n",
-           request->logprobs_mode, (int)request->stage, request->in_place, request->number_rows,
+           request->logprobs_mode, (int)request->stage, request->in_place, request->spread_seed,
            request->from_probabilities);
     for (int i = 0; i < FIRST_OUTPUT; i++) {
         if (present(request->arrays[i])) {
@@ -197,7 +197,7 @@ static excerpt choose_excerpt(scenario *run, const trial *test) {
     excerpt part = {.call = test->call};
     nextok_array *arrays = part.call.arrays;
     if (!present(arrays[LOGPROB]) || !present(arrays[STATUS]) || arrays[LOGPROB].ndim != 1 ||
-        part.call.number_rows) {
+        part.call.spread_seed) {
         return part;
     }
     part.count = random_between(random, 1, MOST_REPLAYED_ROWS);

@@ -301,7 +301,7 @@ trial stateless_trial(scenario *run, operation kind) {
     if (kind == STATELESS_SAMPLE) {
         add_setting(run, &test, SEED, value_a_row(run, rows));
         add_positions(run, &test, rows);
-        test.call.number_rows = one_in(random, 4);
+        test.call.spread_seed = one_in(random, 4);
     } else if (kind == STATELESS_SCORE) {
         add_scored_tokens(run, &test, rows);
     }

@@ -86,7 +86,7 @@ call_options options_for(const engine *target, const call *placed) {
                                        .min_p = arrays[MIN_P],
                                        .convention = arrays[CONVENTION],
                                        .seed = arrays[SEED],
-                                       .number_rows = placed->number_rows,
+                                       .spread_seed = placed->spread_seed,
                                        .from_probabilities = placed->from_probabilities}};
 }
 

@@ -61,7 +61,7 @@ typedef struct call {
     nextok_stage stage;
     bool stays_on_host[ARGUMENT_COUNT];
     bool in_place; /* VALUES holds the logits too */
-    bool number_rows;
+    bool spread_seed;
     bool from_probabilities;
 } call;
 

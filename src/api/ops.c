@@ -1,7 +1,7 @@
 /* The dense operators' entry points: each is checked in full, and then handed to a back end. */
+#include "ops/ops.h"
 #include "api/backends.h"
 #include "api/bind.h"
-#include "ops/ops.h"
 
 #define PENALTY_TYPES (NT_LOGIT_TYPES | NT_TYPE(NEXTOK_F64))
 
@@ -155,12 +155,13 @@ nextok_error nextok_apply_penalties_logit_bias(const nextok_config *config, next
 
 /* ---- Counts --------------------------------------------------------------------------------- */
 
-nextok_error nextok_accumulate_counts(nextok_array counts, nextok_array indices,
-                                      nextok_array tokens, nextok_array weights, void *stream) {
+nextok_error nextok_accumulate_counts(const nextok_config *config, nextok_array counts,
+                                      nextok_array indices, nextok_array tokens,
+                                      nextok_array weights, void *stream) {
     op_call call;
     nt_count_job job = {.length = length_of(&tokens), .entries = rows_of(&counts)};
     const nt_axes axes = nt_one_axis(job.length);
-    NT_TRY(begin(&call, NULL, stream, "counts", &counts, NT_TYPE(NEXTOK_I32), &job.counts));
+    NT_TRY(begin(&call, config, stream, "counts", &counts, NT_TYPE(NEXTOK_I32), &job.counts));
     NT_TRY(bind_list(&call, "tokens", &tokens, NT_INTEGER_TYPES, &job.tokens));
     NT_TRY(nt_bind(&call.binder, "pool_idx", &indices, NT_INTEGER_TYPES, NT_VALUE_A_ROW, axes,
                    &job.indices));
