@@ -1,4 +1,5 @@
 /* With the adapter's sequences, DRY must penalise what llama.cpp's does with the strings. */
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "tests.h"
@@ -40,8 +41,8 @@ static int32_t random_phrase(const rivals *both, rng *random, llama_token *token
     } else {
         const char *breaker = PICK(random, STRINGS);
         const size_t split = (size_t)random_between(random, 0, 3) % (strlen(breaker) + 1);
-        char start[8] = {0};
-        memcpy(start, breaker, split);
+        char start[16]; /* with a word in front, so that the breaker may begin inside a token */
+        (void)snprintf(start, sizeof start, "%s%.*s", PICK(random, WORDS), (int)split, breaker);
         length += tokenize(both, start, tokens + length);
         length += tokenize(both, breaker + split, tokens + length);
     }
