@@ -7,7 +7,7 @@
 #   make abi-baseline              record the header's ABI as the one to keep
 #   make wheel                     build the Python package in build/dist
 #   make lint                      formatting, clang-tidy, ruff and mypy
-#   make llama [ARGS=...]      generate with llama.cpp, with and without nextok
+#   make llama [ARGS=...]          generate with llama.cpp, with and without nextok
 #   make bench, make bench-gpu
 #
 # NEXTOK_CUDA=ON or OFF decides whether the wheel has the CUDA back end, which it otherwise

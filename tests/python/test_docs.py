@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-PAGES = ["README.md", "docs/explain.md", "docs/python.md", "docs/speculation.md", "docs/step.md"]
+NAMES = ["engine", "explain", "python", "samplers", "speculation", "step"]
+PAGES = ["README.md", *(f"docs/{name}.md" for name in NAMES)]
 
 
 @pytest.mark.parametrize("page", PAGES)
