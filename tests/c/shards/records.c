@@ -11,8 +11,7 @@
 #define SENT_RECORDS 48
 
 /* The winner is the last token that the cuts keep, and a draw passes over those that they drop. */
-static const int64_t dropped_counts[STANDARD_SLOTS] = {1,  2,  20, 46,  47,  48,   49,   50,
-                                                       95, 96, 97, 383, 384, 1000, 2000, 2700};
+static const int64_t dropped_counts[] = {1, 20, 47, 48, 49, 96, 384, 2700};
 
 static void fill_with_records(nextok_array row) {
     const nt_noise noise = {SEED, POSITION, NT_PURPOSE_DRAW, 0};
@@ -22,23 +21,47 @@ static void fill_with_records(nextok_array row) {
     }
 }
 
+/* Raises the last token past some hundreds. They stay records of their own ranks and fill the
+ * messages, but are no longer the row's, so that its own records are few. Returns their number. */
+static int64_t overshadow_last_tokens(nextok_array row) {
+    const float raised = -1;
+    int64_t last = 0;
+    int64_t passed = 0;
+    for (int64_t token = 0; token < STANDARD_VOCAB; token++) {
+        last = get_real(row, token) < get_real(row, last) ? token : last;
+        passed += get_real(row, token) < raised;
+    }
+    set_real(row, last, raised);
+    return passed;
+}
+
+/* Returns how many tokens the slot's top-k drops. */
+static int64_t prepare_row(group *team, int64_t slot, nextok_array row, float top_p) {
+    fill_with_records(row);
+    const int64_t dropped = slot < COUNT(dropped_counts)
+                                ? dropped_counts[slot]
+                                : overshadow_last_tokens(row) + slot - COUNT(dropped_counts);
+    const standard_request kind = {
+        .top_k = STANDARD_VOCAB - dropped, .temperature = 1, .top_p = top_p};
+    const nextok_params params = standard_params(&kind, SEED);
+    MUST(start_with_history(team, slot, &params));
+    return dropped;
+}
+
 /* A row that fails must look like one that has no token, in its results and its history. */
 static void draw_from_records(group *team, float top_p, wanted_results results) {
     call request = standard_call(team, SAMPLER_SAMPLE, STANDARD_SLOTS, results);
     request.logprobs_mode = results == WITH_EVERYTHING ? NEXTOK_LOGPROBS_PROCESSED : 0;
+    int64_t dropped[STANDARD_SLOTS];
     for (int64_t slot = 0; slot < STANDARD_SLOTS; slot++) {
-        const standard_request kind = {
-            .top_k = STANDARD_VOCAB - dropped_counts[slot], .temperature = 1, .top_p = top_p};
-        const nextok_params params = standard_params(&kind, SEED);
-        MUST(start_with_history(team, slot, &params));
-        fill_with_records(slice(request.arrays[LOGITS], slot));
+        dropped[slot] = prepare_row(team, slot, slice(request.arrays[LOGITS], slot), top_p);
     }
     call_on_ranks(team, &request);
     int64_t failed = 0;
     for (int64_t slot = 0; slot < STANDARD_SLOTS; slot++) {
         if (get_integer(team->members[0].result.arrays[STATUS], slot) == NEXTOK_STATUS_EMPTY) {
-            CHECK(top_p < 1 || dropped_counts[slot] >= SENT_RECORDS,
-                  "a draw fails with only %" PRId64 " records before it", dropped_counts[slot]);
+            CHECK(top_p < 1 || dropped[slot] >= SENT_RECORDS,
+                  "a draw fails with only %" PRId64 " records before it", dropped[slot]);
             for (int64_t token = 0; token < STANDARD_VOCAB; token++) {
                 set_real(slice(request.arrays[LOGITS], slot), token, -INFINITY);
             }
