@@ -80,7 +80,7 @@ nextok_error nt_plan_shard(const nextok_config *config, nt_shard *shard, nt_colu
     const int64_t stop = NT_MIN(given->stop, config->vocab_size);
     const bool has_tokens = given->start >= 0 && given->start < stop;
     *own = has_tokens ? (nt_columns){(int32_t)given->start, (int32_t)stop,
-                                     (int32_t)NT_ROUND_UP(given->start, NT_ROW_ALIGNMENT)}
+                                     NT_ROUND_UP((int32_t)given->start, NT_ROW_ALIGNMENT)}
                       : (nt_columns){0, 0, 0};
     return NEXTOK_OK;
 }
@@ -194,21 +194,18 @@ nextok_error nt_seed_for_request(nextok_sampler *sampler, uint64_t *seed) {
     return NEXTOK_OK;
 }
 
-/* FNV-1a. */
-static uint32_t hash_bytes(uint32_t hash, const void *bytes, size_t count) {
-    for (size_t i = 0; i < count; i++) {
-        hash = (hash ^ ((const uint8_t *)bytes)[i]) * 16777619U;
-    }
-    return hash;
+static uint32_t mix(uint32_t hash, uint64_t value) {
+    const uint64_t product = (value ^ (uint64_t)hash << 32) * NT_ROW_SEED_STEP;
+    return (uint32_t)((product ^ product >> 32) * NT_ROW_SEED_STEP >> 32);
 }
 
-/* A list's order does not matter, so neither does it here. */
-static uint32_t hash_list(uint32_t hash, const void *list, size_t count, size_t entry_size) {
+/* Ranks may list the same entries in any order, so lists are hashed as sums. */
+static uint32_t mix_ids(uint32_t hash, const int32_t *ids, size_t count) {
     uint32_t sum = 0;
     for (size_t i = 0; i < count; i++) {
-        sum += hash_bytes(hash, (const char *)list + i * entry_size, entry_size);
+        sum += mix(1, (uint32_t)ids[i]);
     }
-    return hash_bytes(hash, &sum, sizeof sum);
+    return mix(hash, sum);
 }
 
 uint32_t nt_fingerprint(const nextok_params *params) {
@@ -234,13 +231,22 @@ uint32_t nt_fingerprint(const nextok_params *params) {
     const int64_t integers[] = {
         p->top_k,    p->penalty_window,     p->min_tokens, p->convention,
         p->min_keep, p->dry_allowed_length, p->dry_window, p->no_repeat_ngram_size};
-    uint32_t hash = hash_bytes(2166136261U, reals, sizeof reals);
-    hash = hash_bytes(hash, integers, sizeof integers);
-    hash = hash_list(hash, p->logit_bias, p->logit_bias_count, sizeof(nextok_bias));
-    hash = hash_list(hash, p->allowed_tokens, p->allowed_token_count, sizeof(int32_t));
-    hash = hash_list(hash, p->stop_tokens, p->stop_token_count, sizeof(int32_t));
-    hash = hash_list(hash, p->dry_breakers, p->dry_breakers_length, sizeof(int32_t));
-    return hash_list(hash, p->bad_words, p->bad_words_length, sizeof(int32_t));
+    uint32_t hash = 0;
+    for (size_t i = 0; i < sizeof reals / sizeof *reals; i++) {
+        hash = mix(hash, nt_float_bits(reals[i]));
+    }
+    for (size_t i = 0; i < sizeof integers / sizeof *integers; i++) {
+        hash = mix(hash, (uint64_t)integers[i]);
+    }
+    uint32_t biases = 0;
+    for (size_t i = 0; i < p->logit_bias_count; i++) {
+        biases += mix((uint32_t)p->logit_bias[i].token, nt_float_bits(p->logit_bias[i].value));
+    }
+    hash = mix(hash, biases);
+    hash = mix_ids(hash, p->allowed_tokens, p->allowed_token_count);
+    hash = mix_ids(hash, p->stop_tokens, p->stop_token_count);
+    hash = mix_ids(hash, p->dry_breakers, p->dry_breakers_length);
+    return mix_ids(hash, p->bad_words, p->bad_words_length);
 }
 
 /* ---- Calls ---- */
