@@ -29,6 +29,10 @@ if(CMAKE_CROSSCOMPILING)
   set(arithmetic_stride 32749)
 endif()
 
+if(CMAKE_CROSSCOMPILING OR NEXTOK_SANITIZE MATCHES thread)
+  set(shards_arguments random all 0 6)
+endif()
+
 add_c_test(api SOURCES api/main.c api/sizes.c api/slots.c api/steps.c)
 add_c_test(arithmetic SOURCES arithmetic.c ARGUMENTS ${arithmetic_stride})
 target_include_directories(test_arithmetic PRIVATE ${PROJECT_SOURCE_DIR}/src)
@@ -44,7 +48,8 @@ add_c_test(parity
 add_c_test(shards
   SOURCES parity/drafts.c parity/inputs.c shards/compare.c shards/group.c shards/main.c
           shards/protocol.c shards/random.c shards/records.c shards/requests.c shards/rows.c
-          shards/standard.c)
+          shards/standard.c
+  ARGUMENTS ${shards_arguments})
 target_include_directories(test_shards PRIVATE ${PROJECT_SOURCE_DIR}/src)
 
 set(fuzz_sources fuzz/arbitrary.c fuzz/operators.c fuzz/target.c)
