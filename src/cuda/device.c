@@ -21,15 +21,49 @@ nextok_error nt_cuda_result(cudaError_t result, const char *action) {
                    "CUDA could not %s: %s", action, cudaGetErrorString(result));
 }
 
+/* The runtime tells a thread that has chosen no device that it has device 0, and selecting that
+ * again would make a context there. Only the driver knows the difference, and it is not linked. */
+enum { NO_CONTEXT = -1 };
+
+static pthread_once_t driver_searched = PTHREAD_ONCE_INIT;
+static int (*get_context)(void **context);
+static int (*set_context)(void *context);
+
+static bool find_in_driver(const char *name, void **function) {
+#if CUDART_VERSION >= 12050
+    return !cudaGetDriverEntryPointByVersion(name, function, 12000, cudaEnableDefault, NULL);
+#else
+    return !cudaGetDriverEntryPoint(name, function, cudaEnableDefault, NULL);
+#endif
+}
+
+static void search_driver(void) {
+    if (!find_in_driver("cuCtxGetCurrent", (void **)&get_context) ||
+        !find_in_driver("cuCtxSetCurrent", (void **)&set_context)) {
+        (void)cudaGetLastError();
+    }
+}
+
+static bool has_no_context(void) {
+    void *context = NULL;
+    pthread_once(&driver_searched, search_driver);
+    return get_context && set_context && get_context(&context) == 0 && !context;
+}
+
 nextok_error nt_enter_device(int32_t device, int *previous) {
-    NT_TRY(nt_cuda_result(cudaGetDevice(previous), "tell the current device"));
+    *previous = NO_CONTEXT;
+    if (!has_no_context()) {
+        NT_TRY(nt_cuda_result(cudaGetDevice(previous), "tell the current device"));
+    }
     return *previous == nt_ordinal(device)
                ? NEXTOK_OK
                : nt_cuda_result(cudaSetDevice(nt_ordinal(device)), "select the device");
 }
 
 void nt_leave_device(int32_t device, int previous) {
-    if (previous != nt_ordinal(device)) {
+    if (previous == NO_CONTEXT) {
+        (void)set_context(NULL);
+    } else if (previous != nt_ordinal(device)) {
         (void)cudaSetDevice(previous);
     }
 }

@@ -18,7 +18,6 @@ extern "C" {
 #define NT_MAX_CREW (1 << NT_MAX_CREW_LOG2)
 
 typedef struct nt_device_limits {
-    int32_t processors;
     int32_t summary_bytes; /* of shared memory that one team may take for its summary */
     /* How many crews of 2^i teams run at once; 0 if the device has no such crews. */
     int32_t resident_crews[NT_MAX_CREW_LOG2 + 1];

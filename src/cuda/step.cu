@@ -282,7 +282,6 @@ cudaError_t nt_prepare_step_kernel(const cudaDeviceProp *properties, nt_device_l
                            fixed;
     limits->summary_bytes =
         paired >= least ? paired : (int32_t)properties->sharedMemPerBlockOptin - fixed;
-    limits->processors = properties->multiProcessorCount;
     /* What counts is the code that was built, which may be older than the device. */
     limits->overlaps_launches = kernel.ptxVersion >= 90;
     const cudaError_t raised = cudaFuncSetAttribute(

@@ -9,6 +9,8 @@
 
 #ifdef NEXTOK_HAS_CUDA
 
+#include <dlfcn.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <unistd.h>
 
@@ -360,6 +362,27 @@ static void a_bad_device_prompt_fails_its_slot_until_restarted(void) {
     check_and_destroy(&both);
 }
 
+static void *stop_from_a_new_thread(void *sampler) {
+    int (*get_context)(void **context) = NULL;
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW);
+    *(void **)&get_context = dlsym(driver, "cuCtxGetCurrent");
+    void *context = NULL;
+    CHECK_EQUAL(nextok_sampler_stop(sampler, 0, NULL), NEXTOK_OK);
+    CHECK(get_context(&context) == 0 && context == NULL, "the thread was left with a context");
+    dlclose(driver);
+    return NULL;
+}
+
+/* Otherwise a call on cuda:1 would make a context on cuda:0 as it restored the thread's device. */
+static void a_thread_without_a_context_is_left_without_one(void) {
+    pair both = pair_create(__func__, 100, 1);
+    pthread_t thread;
+    CHECK_EQUAL(pthread_create(&thread, NULL, stop_from_a_new_thread, both.device.sampler), 0);
+    pthread_join(thread, NULL);
+    CHECK_EQUAL(nextok_sampler_stop(both.host.sampler, 0, NULL), NEXTOK_OK);
+    check_and_destroy(&both);
+}
+
 static void run_tests(bool blocking) {
     one_graph_serves_changing_requests(151936, 3, SAMPLER_SAMPLE, SAMPLER_SAMPLE, true);
     one_graph_serves_changing_requests(3001, 150, SAMPLER_SAMPLE, SAMPLER_SAMPLE, true);
@@ -372,6 +395,7 @@ static void run_tests(bool blocking) {
     host_scalars_are_captured_by_value();
     what_a_replay_would_get_wrong_is_refused();
     other_samplers_come_and_go_during_a_capture();
+    a_thread_without_a_context_is_left_without_one();
 }
 
 #endif
