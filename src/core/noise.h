@@ -41,14 +41,25 @@ typedef struct nt_words {
 #define NT_PHILOX_KEY_STEP_LOW 0x9E3779B9U
 #define NT_PHILOX_KEY_STEP_HIGH 0xBB67AE85U
 
+/* nvcc would multiply in 64 bits, and add the upper halves' zeros. */
+NT_INLINE uint64_t nt_wide_product(uint32_t a, uint32_t b) {
+#ifdef __CUDACC__
+    uint64_t product;
+    asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+    return product;
+#else
+    return (uint64_t)a * b;
+#endif
+}
+
 /* Philox4x32-10 (Salmon et al., SC 2011). */
 NT_INLINE nt_words nt_philox(nt_words counter, uint64_t key) {
     uint32_t key_low = (uint32_t)key;
     uint32_t key_high = (uint32_t)(key >> 32);
     NT_UNROLL
     for (int round = 0; round < NT_PHILOX_ROUNDS; round++) {
-        const uint64_t x = (uint64_t)NT_PHILOX_MULTIPLIER_X * counter.x;
-        const uint64_t z = (uint64_t)NT_PHILOX_MULTIPLIER_Z * counter.z;
+        const uint64_t x = nt_wide_product(counter.x, NT_PHILOX_MULTIPLIER_X);
+        const uint64_t z = nt_wide_product(counter.z, NT_PHILOX_MULTIPLIER_Z);
         counter.x = (uint32_t)(z >> 32) ^ counter.y ^ key_low;
         counter.y = (uint32_t)z;
         counter.z = (uint32_t)(x >> 32) ^ counter.w ^ key_high;
@@ -94,18 +105,26 @@ NT_INLINE uint32_t nt_block_high_word(nt_noise noise, int32_t block) {
 }
 
 /* The uniform has 64 bits: with 32, a token 27 nats behind would be drawn 43% too rarely. */
-NT_INLINE nt_block_noise nt_noise_of_block(nt_noise noise, int32_t block) {
-    const nt_words words = nt_noise_words(noise, NT_PART_BLOCK, block);
+NT_INLINE nt_block_noise nt_block_noise_from_words(uint32_t high_word, nt_words words) {
     const float fraction = ((float)words.x + 0.5F) * 0x1p-32F;
-    const float exponential = nt_exponential(nt_block_high_word(noise, block), fraction);
+    const float exponential = nt_exponential(high_word, fraction);
     const nt_block_noise result = {exponential * (1.0F / NT_BLOCK), (int32_t)(words.y % NT_BLOCK)};
     return result;
 }
 
-NT_INLINE float nt_noise_of_token(nt_noise noise, nt_block_noise block, int32_t token) {
-    const uint32_t word = nt_word_of(nt_noise_words(noise, NT_PART_LANES, token >> 2), token);
+NT_INLINE nt_block_noise nt_noise_of_block(nt_noise noise, int32_t block) {
+    return nt_block_noise_from_words(nt_block_high_word(noise, block),
+                                     nt_noise_words(noise, NT_PART_BLOCK, block));
+}
+
+NT_INLINE float nt_noise_from_word(nt_block_noise block, int32_t token, uint32_t word) {
     const float own = nt_exponential(word, 0.5F);
     return (token & (NT_BLOCK - 1)) == block.lane ? block.least : block.least + own;
+}
+
+NT_INLINE float nt_noise_of_token(nt_noise noise, nt_block_noise block, int32_t token) {
+    const uint32_t word = nt_word_of(nt_noise_words(noise, NT_PART_LANES, token >> 2), token);
+    return nt_noise_from_word(block, token, word);
 }
 
 /* A uniform in [0, 1) of 53 bits. */

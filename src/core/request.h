@@ -35,15 +35,9 @@ NT_OUTLINE bool nt_run_round(nt_work *work, const nt_job *job, nt_at at);
 /* Defined by the back end: a hint that these logits may be the next to be read. */
 NT_INLINE void nt_expect_logits(const nt_job *job, nt_at source);
 
-/* Runs a row that the leader has set up. The verdict's status is all of the row's. */
-NT_INLINE nt_verdict nt_run_row(nt_work *work, nt_row *row, const nt_job *job, nt_form form,
-                                nt_at result, int32_t proposal) {
-    nt_verdict verdict = {-1, 0};
-    nt_team_sync();
-    if (row->runs) {
-        verdict = NT_ON_SHARD(form, nt_decide_on_shard(work, job, result),
-                              nt_decide(work, row, job, form, result, proposal));
-    }
+/* Writes the row's token and appends it. The status that this gives is all of the row's. */
+NT_INLINE nt_verdict nt_record_verdict(nt_row *row, const nt_job *job, nt_at result,
+                                       nt_verdict verdict) {
     verdict.status |= row->status;
     if (NT_RARELY(verdict.token < 0)) {
         verdict.status = row->runs ? NEXTOK_STATUS_EMPTY : row->status;
@@ -64,6 +58,18 @@ NT_INLINE nt_verdict nt_run_row(nt_work *work, nt_row *row, const nt_job *job, n
                           row->state.rules.shaping.steering ? row->next_feedback : 0.0F);
     }
     return verdict;
+}
+
+/* Runs a row that the leader has set up. */
+NT_INLINE nt_verdict nt_run_row(nt_work *work, nt_row *row, const nt_job *job, nt_form form,
+                                nt_at result, int32_t proposal) {
+    nt_verdict verdict = {-1, 0};
+    nt_team_sync();
+    if (row->runs) {
+        verdict = NT_ON_SHARD(form, nt_decide_on_shard(work, job, result),
+                              nt_decide(work, row, job, form, result, proposal));
+    }
+    return nt_record_verdict(row, job, result, verdict);
 }
 
 /* ---- verify ---- */
@@ -168,10 +174,10 @@ NT_OUTLINE int32_t nt_set_up_score(const nt_job *job, nt_at at, nt_row *row) {
     return token >= 0 && token < job->vocab ? (int32_t)token : -1;
 }
 
-/* `form` is the job's, and `row` is memory that the team shares. `repeated`: another row has this
- * slot, and one appends. */
-NT_INLINE void nt_run_request(nt_work *work, nt_row *row, const nt_job *job, nt_form form,
-                              int32_t request, int64_t slot_id, bool repeated) {
+/* After nt_fetch_state. `form` is the job's, and `row` is memory that the team shares. `repeated`:
+ * another row has this slot, and one appends. */
+NT_INLINE void nt_run_fetched_request(nt_work *work, nt_row *row, const nt_job *job, nt_form form,
+                                      int32_t request, int64_t slot_id, bool repeated) {
     const nt_at at = NT_RARELY(form.inner > 1)
                          ? nt_row_at(request / form.inner, request % form.inner)
                          : nt_row_at(request, 0);
@@ -183,7 +189,6 @@ NT_INLINE void nt_run_request(nt_work *work, nt_row *row, const nt_job *job, nt_
         status = nt_verify_request(work, row, job, request, slot_id, repeated);
     } else {
         const nt_place place = {at, at, at};
-        nt_fetch_state(job, slot_id, row);
         if (nt_team_leader()) {
             nt_admit(job, form, &place, slot_id, repeated, row);
         }
@@ -194,6 +199,12 @@ NT_INLINE void nt_run_request(nt_work *work, nt_row *row, const nt_job *job, nt_
     if (nt_crew_leader()) {
         nt_put_integer(&job->status, at, 0, (int32_t)status);
     }
+}
+
+NT_INLINE void nt_run_request(nt_work *work, nt_row *row, const nt_job *job, nt_form form,
+                              int32_t request, int64_t slot_id, bool repeated) {
+    nt_fetch_state(job, slot_id, row);
+    nt_run_fetched_request(work, row, job, form, request, slot_id, repeated);
 }
 
 #endif

@@ -158,10 +158,12 @@ NT_LEAF float nt_noted_value(const nt_row *row, nt_view view, int32_t token, flo
 
 /* A token's value from scratch; -inf if it is banned. */
 NT_INLINE float nt_logit_value(const nt_row *row, nt_view view, int32_t token, float logit) {
+    const uint32_t touched = nt_touched_word(row, view, nt_block_of(token));
     const bool allowed = nt_allowed_word(row, view, nt_block_of(token)) & nt_token_bit(token);
-    const bool touched = nt_touched_word(row, view, nt_block_of(token)) & nt_token_bit(token);
     const float plain = allowed ? nt_plain_value(row, view, logit) : -INFINITY;
-    return touched && plain > -INFINITY ? nt_noted_value(row, view, token, plain) : plain;
+    return (touched & nt_token_bit(token)) && plain > -INFINITY
+               ? nt_noted_value(row, view, token, plain)
+               : plain;
 }
 
 NT_INLINE float nt_token_value(const nt_row *row, nt_view view, int32_t token) {

@@ -7,8 +7,18 @@
 #define NT_WARP 32
 #define NT_ALL_LANES 0xffffffffU
 
+/* Reads a special register anew at each use. The compiler would otherwise keep one copy, and what
+ * follows from it, for the whole kernel, and spill them. */
+#define NT_SPECIAL(name, least, most)                                                              \
+    ({                                                                                             \
+        int32_t special;                                                                           \
+        asm volatile("mov.u32 %0, %%" name ";" : "=r"(special));                                   \
+        __builtin_assume(special >= (least) && special <= (most));                                 \
+        special;                                                                                   \
+    })
+
 NT_INLINE int32_t nt_lane(void) {
-    return (int32_t)(threadIdx.x % NT_WARP);
+    return NT_SPECIAL("laneid", 0, NT_WARP - 1);
 }
 
 /* The warp's sum, from three 32-bit reductions of digits that cannot overflow. */
@@ -43,11 +53,11 @@ NT_INLINE int32_t nt_team_rank(void) {
 
 /* A crew spans the grid's y axis. */
 NT_INLINE int32_t nt_crew_teams(void) {
-    return (int32_t)gridDim.y;
+    return NT_SPECIAL("nctaid.y", 1, UINT16_MAX);
 }
 
 NT_INLINE int32_t nt_crew_team(void) {
-    return (int32_t)blockIdx.y;
+    return NT_SPECIAL("ctaid.y", 0, UINT16_MAX);
 }
 
 #ifdef NT_TEAM_IS_WARP

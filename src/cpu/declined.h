@@ -28,11 +28,12 @@ NT_INLINE bool nt_count_raw_before(nt_work *work, int32_t token, uint64_t *befor
     return false;
 }
 
-NT_INLINE bool nt_draw_top_k_at_once(nt_work *work, nt_view view, nt_key *winner) {
+NT_INLINE nt_key nt_choose_at_once(nt_work *work, nt_view view, nt_plan cuts, bool draws) {
     (void)work;
     (void)view;
-    (void)winner;
-    return false;
+    (void)cuts;
+    (void)draws;
+    return 0;
 }
 
 NT_INLINE bool nt_list_raw_at_once(nt_work *work, int32_t count, nt_softmax *softmax,

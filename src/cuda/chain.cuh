@@ -5,7 +5,7 @@
 #ifndef NT_CUDA_CHAIN_CUH
 #define NT_CUDA_CHAIN_CUH
 
-#include "cuda/primitives.cuh"
+#include "cuda/usual.cuh"
 
 #include "shard/round.h"
 #include "step/step.h"
@@ -115,13 +115,13 @@ NT_INLINE bool nt_finishes_chain(const nt_job *job, nt_at result, int64_t slot_i
     return __shfl_sync(NT_ALL_LANES, before, 0) == (uint32_t)job->drafts.most;
 }
 
+/* After nt_fetch_state. */
 NT_INLINE void nt_verify_row_of_chain(nt_work *work, const nt_job *job, nt_at at, int64_t slot_id,
                                       bool repeated) {
     nt_row *row = &work->row;
     const int32_t request = (int32_t)at.outer;
     const nt_tree tree = nt_read_tree(job, request);
     const int32_t draft = (int32_t)NT_MAX(nt_draft_token(&job->drafts, tree, nt_team_rank()), -1);
-    nt_fetch_state(job, slot_id, row);
     if (NT_RARELY(tree.count < 0 || slot_id < 0 ||
                   nt_slot_id_status(&job->slots, slot_id, repeated) ||
                   row->state.phase != NT_RUNNING || row->state.rules.uses_annex)) {

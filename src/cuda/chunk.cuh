@@ -108,8 +108,26 @@ NT_INLINE nt_chunk<DTYPE> nt_load_any_chunk(const void *row, int32_t vocab, int3
                                                         : nt_load_straddling_chunk<DTYPE>(address);
 }
 
-/* Loads COUNT chunks that are `step` tokens apart, all in flight at once. `whole` says that all are
- * inside the row. */
+/* Whether each chunk is aligned, and all inside the row or all outside. */
+NT_INLINE bool nt_has_whole_chunks(const void *row, int32_t vocab) {
+    return (((uint32_t)(uintptr_t)row & 15) | ((uint32_t)vocab % NT_CHUNK)) == 0;
+}
+
+/* Loads COUNT chunks of such a row that are `step` tokens apart, all in flight at once. */
+template <int DTYPE, int COUNT>
+NT_INLINE void nt_load_whole_chunks(const void *row, int32_t vocab, int32_t first, int32_t step,
+                                    nt_chunk<DTYPE> *chunks) {
+    const char *address = nt_chunk_address<DTYPE>(row, first);
+    NT_UNROLL
+    for (int32_t i = 0; i < COUNT; i++) {
+        chunks[i] =
+            first + i * step < vocab
+                ? nt_load_aligned_chunk<DTYPE>(nt_chunk_address<DTYPE>(address, i * step), true)
+                : nt_banned_chunk<DTYPE>();
+    }
+}
+
+/* The same for any row. `whole` says that all are inside it. */
 template <int DTYPE, int COUNT>
 NT_INLINE void nt_load_chunks(const void *row, int32_t vocab, int32_t first, int32_t step,
                               bool whole, nt_chunk<DTYPE> *chunks) {
@@ -121,10 +139,8 @@ NT_INLINE void nt_load_chunks(const void *row, int32_t vocab, int32_t first, int
     const int32_t apart = step * nt_element_size(DTYPE);
     if (!NT_RARELY(!whole || !nt_is_aligned(row, 16))) {
         NT_LOAD_EACH(nt_load_aligned_chunk<DTYPE>(address + i * apart, true))
-    } else if (vocab % NT_CHUNK == 0 && nt_is_aligned(row, 16)) {
-        NT_LOAD_EACH(first + i * step < vocab
-                         ? nt_load_aligned_chunk<DTYPE>(address + i * apart, true)
-                         : nt_banned_chunk<DTYPE>())
+    } else if (nt_has_whole_chunks(row, vocab)) {
+        nt_load_whole_chunks<DTYPE, COUNT>(row, vocab, first, step, chunks);
     } else if (!whole) {
         NT_LOAD_EACH(nt_load_any_chunk<DTYPE>(row, vocab, first + i * step))
     } else if (DTYPE == NEXTOK_F32 || nt_is_aligned(row, 4)) {
@@ -216,15 +232,6 @@ template <int DTYPE> NT_INLINE float nt_chunk_max(nt_chunk<DTYPE> chunk) {
     return DTYPE == NEXTOK_F32
                ? nt_chunk_value(&chunk, 0)
                : nt_max_or_nan(nt_chunk_value(&chunk, 0), nt_chunk_value(&chunk, 1));
-}
-
-template <int DTYPE>
-NT_INLINE void nt_load_values(const void *row, int32_t vocab, int32_t first, float *values) {
-    const nt_chunk<DTYPE> chunk = nt_load_any_chunk<DTYPE>(row, vocab, first);
-    NT_UNROLL
-    for (int32_t i = 0; i < NT_CHUNK; i++) {
-        values[i] = nt_chunk_value(&chunk, i);
-    }
 }
 
 /* Stores those of the eight values that are inside the row. */

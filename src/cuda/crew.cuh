@@ -24,6 +24,10 @@ static __shared__ struct {
     uint32_t found;       /* the team's NAN and INF flags */
 } nt_mail;
 
+NT_INLINE int32_t nt_crew_log2(void) {
+    return __popc(nt_crew_teams() - 1);
+}
+
 #if NT_HAS_CLUSTERS
 
 NT_INLINE uint32_t nt_shared_address(const void *mine) {
@@ -31,10 +35,6 @@ NT_INLINE uint32_t nt_shared_address(const void *mine) {
 }
 
 /* The same place in another team's shared memory. */
-NT_INLINE const void *nt_in_team(const void *mine, int32_t team) {
-    return __cluster_map_shared_rank(mine, (unsigned)team);
-}
-
 NT_INLINE uint32_t nt_address_in_team(const void *mine, int32_t team) {
     uint32_t theirs;
     asm("mapa.shared::cluster.u32 %0, %1, %2;"
@@ -43,8 +43,8 @@ NT_INLINE uint32_t nt_address_in_team(const void *mine, int32_t team) {
     return theirs;
 }
 
-/* Every thread of the block announces that it has started. */
-NT_INLINE void nt_announce_team(void) {
+/* For every thread of the block, since no team may send to another before that one has started. */
+NT_INLINE void nt_assemble_crew(void) {
     if (nt_crew_teams() == 1) {
         return;
     }
@@ -57,13 +57,7 @@ NT_INLINE void nt_announce_team(void) {
     }
     __syncwarp();
     __cluster_barrier_arrive_relaxed();
-}
-
-/* No team may send to another before that one has started. */
-NT_INLINE void nt_await_crew(void) {
-    if (nt_crew_teams() > 1) {
-        __cluster_barrier_wait();
-    }
+    __cluster_barrier_wait();
 }
 
 /* These write to `place` in a team's memory, as part of exchange number `turn`. */
@@ -119,12 +113,7 @@ NT_INLINE const nt_record *nt_receive(uint32_t turn) {
 
 #else
 
-NT_INLINE const void *nt_in_team(const void *mine, int32_t) {
-    return mine;
-}
-
-NT_INLINE void nt_announce_team(void) {}
-NT_INLINE void nt_await_crew(void) {}
+NT_INLINE void nt_assemble_crew(void) {}
 NT_INLINE void nt_send_word(uint32_t, uint32_t *, int32_t, uint32_t) {}
 NT_INLINE void nt_send_long(uint32_t, uint64_t *, int32_t, uint64_t) {}
 

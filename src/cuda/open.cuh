@@ -39,9 +39,15 @@ NT_INLINE uint32_t nt_load_chunk(const nt_work *work, nt_view view, nt_window wi
                                  float *values) {
     const nt_row *row = &work->row;
     const int32_t block = NT_MIN(first, row->vocab - 1) / NT_BLOCK; /* past the row all is -inf */
+    /* In this order all three loads are under way before the first is waited for. */
+    const nt_chunk<DTYPE> chunk = nt_load_any_chunk<DTYPE>(row->logits, row->vocab, first);
+    const uint32_t touched_word = nt_touched_word(row, view, block);
     const uint32_t allowed = nt_allowed_word(row, view, block) >> (first & (NT_BLOCK - 1));
-    uint32_t touched = nt_touched_word(row, view, block) >> (first & (NT_BLOCK - 1));
-    nt_load_values<DTYPE>(row->logits, row->vocab, first, values);
+    uint32_t touched = touched_word >> (first & (NT_BLOCK - 1));
+    NT_UNROLL
+    for (int32_t i = 0; i < NT_CHUNK; i++) {
+        values[i] = nt_chunk_value(&chunk, i);
+    }
     if (NT_RARELY(!work->clean)) {
         NT_UNROLL
         for (int32_t i = 0; i < NT_CHUNK; i++) {

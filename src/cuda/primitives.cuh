@@ -12,23 +12,26 @@
  */
 #define NT_FEWEST_RAW_LISTED 32
 
+/* A race's first scan goes this far below the highest ceiling, which takes in about forty blocks.
+ * Its second takes in about three hundred. */
+#define NT_FIRST_SCAN_DEPTH 3.0F
+#define NT_SECOND_SCAN_DEPTH 5.0F
+
 /* The leader has written the chore's other arguments. */
 NT_INLINE void nt_order_chore(nt_work *work, nt_chore chore) {
     if (nt_team_leader()) {
         work->orders.chore = chore;
     }
-    __syncwarp();
-    NT_ARRIVE(NT_BARRIER_ORDERED);
+    nt_block_sync();
 }
 
 NT_INLINE void nt_await_chore(void) {
-    __syncwarp();
-    NT_WAIT(NT_BARRIER_DONE, NT_THREADS);
+    nt_block_sync();
 }
 
-/* Runs a chore, and returns the block's own result. */
-NT_INLINE nt_record nt_run_chore(nt_work *work, nt_chore chore, nt_view view, nt_window window,
-                                 int32_t count) {
+NT_INLINE void nt_have_chore_done(nt_work *work, nt_chore chore, nt_view view, nt_window window,
+                                  int32_t count) {
+    __builtin_assume(__isShared(work)); /* which a function that shard/ calls cannot tell */
     __syncwarp();
     if (nt_team_leader()) {
         work->orders.view = view;
@@ -39,9 +42,13 @@ NT_INLINE nt_record nt_run_chore(nt_work *work, nt_chore chore, nt_view view, nt
     }
     nt_order_chore(work, chore);
     nt_await_chore();
-    const nt_record nothing = {};
-    const nt_rule rule = nt_rule_of(chore);
-    return rule == NT_MAX_MOST ? nothing : nt_combine_array(work->of_warps, NT_WORKER_WARPS, rule);
+}
+
+/* The same for a chore that has a result, and gives the block's own. */
+NT_INLINE nt_record nt_run_chore(nt_work *work, nt_chore chore, nt_view view, nt_window window,
+                                 int32_t count) {
+    nt_have_chore_done(work, chore, view, window, count);
+    return nt_combine_array(work->of_warps, NT_WORKER_WARPS, nt_rule_of(chore));
 }
 
 NT_INLINE nt_record nt_run_in_crew(nt_work *work, nt_chore chore, nt_view view, nt_window window,
@@ -69,14 +76,16 @@ NT_INLINE bool nt_is_estimable(const nt_row *row) {
 }
 
 NT_INLINE void nt_cancel_pass(nt_work *work) {
-    atomicOr(&work->cancelled, 1U);
+    if (nt_team_leader()) {
+        atomicOr(&work->cancelled, 1U);
+    }
     nt_await_chore();
     if (nt_team_leader()) {
         work->cancelled = 0;
     }
 }
 
-NT_OUTLINE void nt_start_pass_for(nt_work *work, nt_view view, nt_wish wish) {
+NT_INLINE void nt_start_pass_for(nt_work *work, nt_view view, nt_wish wish) {
     const nt_row *row = &work->row;
     if (work->streaming) {
         nt_cancel_pass(work);
@@ -91,6 +100,51 @@ NT_OUTLINE void nt_start_pass_for(nt_work *work, nt_view view, nt_wish wish) {
                          estimates ? nt_sums_factor(temperature) : NT_LOG2E, -1, 0.0F});
 }
 
+/* A bound that an edit raises; token -1 for none. */
+typedef struct nt_raised {
+    int32_t token;
+    float bound;
+} nt_raised;
+
+/* Waits for the pass, and gives the highest nt_block_key that it found. */
+NT_INLINE nt_key nt_end_pass(nt_work *work, nt_view view, nt_wish wish) {
+    const bool has_raw_bounds = wish == NT_WISH_RAW && nt_is_masked(&work->row, view);
+    const nt_streamed *of_warp = &work->streamed[min(nt_lane(), NT_WORKER_WARPS - 1)];
+    nt_await_chore();
+    const nt_key top_block = nt_warp_max(of_warp->top_block);
+    const uint32_t mine = nt_lane() < NT_WORKER_WARPS ? of_warp->before_ranked : 0;
+    const uint32_t before = wish == NT_WISH_RAW ? __reduce_add_sync(NT_ALL_LANES, mine) : 0;
+    if (nt_team_leader()) {
+        nt_mail.found = 0;
+        work->streaming = false;
+        work->before_ranked = before;
+        work->raw_view_at = has_raw_bounds ? work->layout.raw_bounds_at : 0;
+    }
+    return top_block;
+}
+
+/* Whether the lanes can look up one raised token each. */
+NT_INLINE bool nt_raises_few(const nt_row *row, nt_view view) {
+    return nt_raise_count(row, view) <= NT_TEAM_SIZE && nt_most_raised(row, view) != INFINITY;
+}
+
+/* Brings edits and values that are not finite into the bounds, and gives the new top block. */
+NT_INLINE nt_key nt_amend_summary(nt_work *work, nt_view view, bool clean, nt_raised raised,
+                                  nt_key top_block) {
+    if (NT_RARELY(!clean)) {
+        nt_have_chore_done(work, NT_CHORE_REPAIR, view, {}, 0);
+    }
+    if (NT_RARELY(!nt_raises_few(&work->row, view))) {
+        nt_have_chore_done(work, NT_CHORE_RAISE, view, {}, nt_raise_count(&work->row, view));
+        return NT_UNKNOWN_BLOCK;
+    }
+    if (raised.token >= 0) {
+        nt_raise_bound(work, raised.token, raised.bound);
+        top_block = NT_MAX(top_block, nt_block_key(nt_order(raised.bound), raised.token));
+    }
+    return clean ? nt_warp_max(top_block) : NT_UNKNOWN_BLOCK;
+}
+
 NT_INLINE void nt_summarise(nt_work *work, nt_view view, nt_wish wish) {
     const nt_row *row = &work->row;
     if (!work->streaming || row->allowed ||
@@ -98,40 +152,29 @@ NT_INLINE void nt_summarise(nt_work *work, nt_view view, nt_wish wish) {
         nt_start_pass_for(work, view, wish);
     }
     /* A few raised tokens are looked up here while the row streams. */
-    const int32_t places = nt_raise_count(row, view);
-    const bool few = places <= NT_TEAM_SIZE && nt_most_raised(row, view) != INFINITY;
-    float raised = 0.0F;
-    int32_t token = -1;
-    if (few && nt_team_rank() < places) {
-        token = nt_raise_by_bias(row, view, nt_team_rank(), &raised);
+    const bool raises = nt_most_raised(row, view) > 0.0F;
+    nt_raised raised = {-1, 0.0F};
+    if (raises && nt_raises_few(row, view) && nt_team_rank() < nt_raise_count(row, view)) {
+        raised.token = nt_raise_by_bias(row, view, nt_team_rank(), &raised.bound);
     }
-    const bool has_raw_bounds = wish == NT_WISH_RAW && nt_is_masked(row, view);
-    nt_await_chore();
-    const nt_record streamed = nt_combine_array(work->of_warps, NT_WORKER_WARPS, NT_MAX_MOST);
-    const uint32_t before =
-        wish == NT_WISH_RAW ? __reduce_add_sync(NT_ALL_LANES, streamed.tiebreak) : 0;
-    const bool clean = streamed.most < nt_order(INFINITY) && !(view & NT_VIEW_INFINITE);
+    nt_key top_block = nt_end_pass(work, view, wish);
+    const bool clean = top_block < nt_lowest_key(INFINITY) && !(view & NT_VIEW_INFINITE);
+    if (raises || NT_RARELY(!clean)) {
+        top_block = nt_amend_summary(work, view, clean, raised, top_block);
+    }
     if (nt_team_leader()) {
-        nt_mail.found = 0;
-        work->streaming = false;
         work->clean = clean;
-        work->before_ranked = before;
-        work->raw_view_at = has_raw_bounds ? work->layout.raw_bounds_at : 0;
-    }
-    if (NT_RARELY(!clean)) {
-        nt_run_chore(work, NT_CHORE_REPAIR, view, {}, 0);
-    }
-    if (NT_RARELY(!few)) {
-        nt_run_chore(work, NT_CHORE_RAISE, view, {}, places);
-    } else if (token >= 0) {
-        nt_raise_bound(work, token, raised);
+        work->top_block = top_block;
     }
     __syncwarp();
 }
 
 NT_OUTLINE void nt_adapt_summary(nt_work *work) {
-    const int32_t shift = work->layout.shift;
-    NT_TEAM_FOR(entry, (nt_local_blocks(work) + (1 << shift) - 1) >> shift) {
+    __syncwarp();
+    if (nt_team_leader()) {
+        work->top_block = NT_UNKNOWN_BLOCK;
+    }
+    NT_TEAM_FOR(entry, nt_summary_entries(work)) {
         nt_summary[entry] =
             nt_order(nt_adapted_bound(&work->row.adaptation, nt_order_value(nt_summary[entry])));
     }
@@ -143,7 +186,7 @@ NT_INLINE uint32_t nt_found(const nt_work *) {
 }
 
 /* Adds up the tile sums, on the scale of `mass`. `most` is the order of the highest tile's top. */
-NT_OUTLINE nt_record nt_add_tiles(const nt_work *work, float top, float factor) {
+NT_INLINE nt_record nt_add_tiles(const nt_work *work, float top, float factor) {
     nt_record mine = {};
     NT_TEAM_FOR(tile, work->tiles) {
         nt_add_tile(work, tile, top, factor, &mine);
@@ -200,48 +243,50 @@ NT_OUTLINE nt_key nt_last(nt_work *work, nt_view view, nt_window window) {
     return ends.first ? ~ends.second : 0;
 }
 
-/* Each warp opens its best block. That settles it unless edits left an unopened bound too high. */
-NT_LEAF nt_key nt_first(nt_work *work, nt_view view, nt_window window) {
+/* Each warp opens its best block. That settles it unless an unopened bound is as high. */
+NT_OUTLINE nt_key nt_search_for_first(nt_work *work, nt_view view, nt_window window) {
     const nt_record leaders = nt_run_in_crew(work, NT_CHORE_FIND_LEADERS, view, window, 0);
-    const bool attained = !work->row.touched && work->layout.shift == 0 && nt_is_open_ended(window);
     const nt_window earlier = nt_window_before(window, leaders.first);
-    if (!NT_RARELY(!attained && nt_order_key(leaders.most, 0) >= earlier.low)) {
+    if (nt_order_key(leaders.most, 0) < earlier.low) {
         return leaders.first;
     }
     const nt_key better = nt_scan_for_first(work, view, earlier);
     return better ? better : leaders.first;
 }
 
+/* The team opens the block with the highest bound, which needs no chore. A token that attains the
+ * crew's highest is the first; else this gives 0. Unless it `opens`, the bound is taken on trust.
+ */
+NT_INLINE nt_key nt_first_by_top_block(nt_work *work, nt_view view, nt_window window, bool opens) {
+    nt_record top = {0, work->top_block, 0, 0, 0};
+    if (opens) {
+        const int32_t token = nt_key_token(top.second) + nt_lane();
+        const float logit = nt_fetch_logit(work, work->row.dtype, token);
+        top.first = nt_warp_max(nt_key_in_window(work, view, window, token, logit));
+    } else {
+        top.first = nt_in_window(window, top.second) ? top.second : 0;
+    }
+    top = nt_crew_combine(top, NT_MAX_BOTH);
+    return top.second - top.first < NT_BLOCK ? top.first : 0;
+}
+
+NT_OUTLINE nt_key nt_first(nt_work *work, nt_view view, nt_window window) {
+    const bool by_top = nt_is_open_ended(window) && (view != NT_VIEW_RAW || !work->raw_view_at);
+    const nt_key first = by_top ? nt_first_by_top_block(work, view, window, true) : 0;
+    return first ? first : nt_search_for_first(work, view, window);
+}
+
 NT_OUTLINE nt_key nt_guess_floor(nt_work *work, nt_view view, int32_t count) {
     if (count > NT_MAX_GROUPS * 3 / 4 || count > nt_block_count(&work->row) / 2) {
         return 0;
     }
-    nt_run_chore(work, NT_CHORE_GUESS, view, {}, count);
+    nt_have_chore_done(work, NT_CHORE_GUESS, view, {}, count);
     return work->orders.window.low;
 }
 
 NT_OUTLINE int32_t nt_gather(nt_work *work, nt_view view, nt_window window) {
-    nt_run_chore(work, NT_CHORE_GATHER, view, window, 0);
+    nt_have_chore_done(work, NT_CHORE_GATHER, view, window, 0);
     return work->listed;
-}
-
-/* Whether the list then holds the row's first `count` tokens, or all of a row that has fewer. */
-NT_INLINE bool nt_run_shortlist(nt_work *work, nt_view view, int32_t count, int32_t guess) {
-    const nt_window live = nt_live_window(&work->row);
-    nt_run_chore(work, NT_CHORE_SHORTLIST, view, live, guess);
-    const int32_t listed = work->listed;
-    return listed > 0 && listed <= NT_LIST_CAPACITY &&
-           (listed >= count || work->orders.window.low == live.low);
-}
-
-NT_INLINE bool nt_draw_top_k_at_once(nt_work *work, nt_view view, nt_key *winner) {
-    const int32_t top_k = work->row.state.rules.sampling.top_k;
-    if (top_k > NT_LARGEST_FUSED_K ||
-        !nt_run_shortlist(work, view, top_k, nt_guess_for(&work->row, view, top_k))) {
-        return false;
-    }
-    *winner = nt_combine_array(work->of_warps, NT_WORKER_WARPS, NT_BEST_ENTRANT).second;
-    return true;
 }
 
 NT_INLINE bool nt_list_raw_at_once(nt_work *work, int32_t count, nt_softmax *softmax,
@@ -249,8 +294,13 @@ NT_INLINE bool nt_list_raw_at_once(nt_work *work, int32_t count, nt_softmax *sof
     if (count == 0 && work->pass.ranked >= 0) { /* the rank needs no list */
         return nt_raw_softmax(work, softmax);
     }
-    if (count > NT_FEW_GROUPS / 2 ||
-        !nt_run_shortlist(work, NT_VIEW_RAW, count, NT_MAX(count, NT_FEWEST_RAW_LISTED))) {
+    if (count > NT_SHORTLIST_CAPACITY) {
+        return false;
+    }
+    nt_have_chore_done(work, NT_CHORE_SHORTLIST, NT_VIEW_RAW, nt_live_window(&work->row),
+                       NT_MAX(count, NT_FEWEST_RAW_LISTED));
+    if (NT_RARELY(work->listed == 0 || work->listed > NT_LIST_CAPACITY ||
+                  (work->listed < count && !nt_is_all_listed(work)))) {
         return false;
     }
     const nt_record sum = nt_crew_combine(
@@ -276,50 +326,72 @@ NT_OUTLINE nt_window nt_fill_histogram(nt_work *work, nt_view view, nt_window wi
     const nt_record seen =
         nt_run_in_crew(work, NT_CHORE_HISTOGRAM, view, window, nt_bucket_shift(window));
     if (nt_crew_teams() > 1) {
-        nt_crew_sync();
-        nt_run_chore(work, NT_CHORE_MERGE_HISTOGRAMS, view, window, 0);
-        nt_trade({}, sizeof work->histogram.measures + sizeof work->histogram.counts);
+        const uint32_t bytes = sizeof work->histogram.measures + sizeof work->histogram.counts;
+        nt_have_chore_done(work, NT_CHORE_SPREAD_HISTOGRAM, view, window, 0);
+        nt_trade({}, bytes);
+        nt_have_chore_done(work, NT_CHORE_MERGE_HISTOGRAMS, view, window, 0);
+        nt_trade({}, bytes);
     }
     return {~seen.second, seen.first};
 }
 
-/* The rounds after the first, given its result. The second deals the blocks that still have a
- * chance out to the warps. If they are too many for that, a third scans them all. */
-NT_OUTLINE nt_key nt_finish_race(nt_work *work, nt_view view, nt_window window, uint64_t score,
-                                 nt_key key, uint32_t tiebreak) {
-    nt_record leader = {score, key, tiebreak, 0, 0};
-    NT_UNROLL
-    for (int32_t round = 2; round <= 3; round++) {
-        if (nt_team_leader()) {
-            work->orders.to_beat = nt_order(nt_ceiling_to_beat(nt_record_score(leader)));
-        }
-        const nt_record best = nt_run_in_crew(
-            work, round == 2 ? NT_CHORE_RACE_LEADERS : NT_CHORE_RACE_CONTENDERS, view, window, 0);
-        leader = nt_beats(nt_record_entrant(best), nt_record_entrant(leader)) ? best : leader;
-        if (best.most < nt_order(nt_ceiling_to_beat(nt_record_score(leader)))) {
-            break;
-        }
-    }
-    return leader.second;
+NT_INLINE uint32_t nt_order_to_beat(nt_record leader) {
+    return nt_order(nt_ceiling_to_beat(nt_record_score(leader)));
 }
 
-/* In the first round each warp opens the block with its highest ceiling. */
-NT_LEAF nt_key nt_run_race(nt_work *work, nt_view view, nt_window window, int32_t listed,
-                           nt_draw draw) {
-    __syncwarp();
+/* Scans the blocks that still have a chance. Behind a weak leader those are thousands, so the ones
+ * close to `unopened`, the highest ceiling, go first. */
+NT_OUTLINE nt_key nt_race_contenders(nt_work *work, nt_view view, nt_window window,
+                                     nt_record leader, uint32_t unopened) {
+    NT_NO_UNROLL
+    for (int32_t scan = 0;; scan++) {
+        const float depth = scan == 0 ? NT_FIRST_SCAN_DEPTH : NT_SECOND_SCAN_DEPTH;
+        const uint32_t likely = scan < 2 ? nt_order(nt_order_value(unopened) - depth) : 0;
+        const uint32_t least = max(likely, nt_order_to_beat(leader));
+        if (nt_team_leader()) {
+            work->orders.to_beat = nt_order_to_beat(leader);
+            work->orders.least_opened = least;
+        }
+        leader = nt_better(leader, nt_run_in_crew(work, NT_CHORE_RACE_CONTENDERS, view, window, 0));
+        if (least <= nt_order_to_beat(leader)) {
+            return leader.second;
+        }
+    }
+}
+
+/* In the first round each warp opens the block with its highest ceiling. The second deals out the
+ * blocks that still have a chance. */
+NT_INLINE nt_key nt_race_in_rounds(nt_work *work, nt_view view, nt_window window, nt_draw draw) {
+    nt_record leader = {};
+    NT_NO_UNROLL
+    for (uint32_t to_beat = 0;;) {
+        const bool second = to_beat != 0;
+        if (nt_team_leader()) {
+            work->orders.to_beat = to_beat;
+            work->orders.draw = draw;
+        }
+        const nt_record best = nt_run_in_crew(work, NT_CHORE_RACE_LEADERS, view, window, 0);
+        leader = nt_better(leader, best);
+        to_beat = nt_order_to_beat(leader);
+        if (best.most < to_beat) {
+            return leader.second;
+        }
+        if (NT_RARELY(second)) {
+            return nt_race_contenders(work, view, window, leader, best.most);
+        }
+    }
+}
+
+NT_OUTLINE nt_key nt_run_race(nt_work *work, nt_view view, nt_window window, int32_t listed,
+                              nt_draw draw) {
+    if (!listed || listed > NT_WORKERS) {
+        return nt_race_in_rounds(work, view, window, draw);
+    }
     if (nt_team_leader()) {
-        work->orders.to_beat = 0;
         work->orders.draw = draw;
     }
-    listed = listed <= NT_WORKERS ? listed : 0;
-    const nt_record of_block = nt_run_chore(work, NT_CHORE_RACE_LEADERS, view, window, listed);
-    if (listed) { /* every block has the whole list */
-        return of_block.second;
-    }
-    const nt_record leader = nt_crew_combine(of_block, NT_BEST_ENTRANT);
-    return leader.most < nt_order(nt_ceiling_to_beat(nt_record_score(leader)))
-               ? leader.second
-               : nt_finish_race(work, view, window, leader.first, leader.second, leader.tiebreak);
+    /* Every block has the whole list. */
+    return nt_run_chore(work, NT_CHORE_RACE_LIST, view, window, listed).second;
 }
 
 NT_OUTLINE void nt_write_values(nt_work *work, nt_view view, nt_window window,
@@ -329,7 +401,7 @@ NT_OUTLINE void nt_write_values(nt_work *work, nt_view view, nt_window window,
         work->orders.output = values;
         work->orders.output_dtype = dtype;
     }
-    nt_run_chore(work, NT_CHORE_WRITE, view, window, 0);
+    nt_have_chore_done(work, NT_CHORE_WRITE, view, window, 0);
 }
 
 NT_OUTLINE void nt_write_mask(nt_work *work, nt_view view, nt_window window, uint32_t *mask) {

@@ -15,7 +15,7 @@ typedef struct __attribute__((aligned(16))) nt_record {
 } nt_record;
 
 typedef enum nt_rule {
-    NT_MAX_MOST, /* and each lane keeps its own `tiebreak` */
+    NT_MAX_MOST,
     NT_ADD_FIRST,
     NT_MAX_FIRST,
     NT_MAX_BOTH,
@@ -34,9 +34,12 @@ NT_INLINE double nt_record_score(nt_record record) {
                          : -(double)INFINITY;
 }
 
-NT_INLINE nt_entrant nt_record_entrant(nt_record record) {
-    return {nt_record_score(record), record.second,
-            record.second ? nt_bits_float(~record.tiebreak) : 0.0F};
+/* The entrant that beats the other, as nt_beats has it. */
+NT_INLINE nt_record nt_better(nt_record a, nt_record b) {
+    const bool wins_tie = b.tiebreak != a.tiebreak
+                              ? b.tiebreak > a.tiebreak
+                              : nt_key_token(b.second) < nt_key_token(a.second);
+    return b.first > a.first || (b.first == a.first && wins_tie) ? b : a;
 }
 
 /* Leaves in the running only the lanes with the highest `score`. */
@@ -58,7 +61,7 @@ NT_INLINE int32_t nt_best_lane(nt_record mine) {
 }
 
 NT_INLINE nt_record nt_warp_combine(nt_record mine, nt_rule rule) {
-    nt_record all = {0, 0, mine.tiebreak, __reduce_max_sync(NT_ALL_LANES, mine.most), 0};
+    nt_record all = {0, 0, 0, __reduce_max_sync(NT_ALL_LANES, mine.most), 0};
     if (rule == NT_BEST_ENTRANT) {
         const int32_t lane = nt_best_lane(mine);
         all.first = __shfl_sync(NT_ALL_LANES, mine.first, lane);
@@ -75,6 +78,12 @@ NT_INLINE nt_record nt_warp_combine(nt_record mine, nt_rule rule) {
 NT_INLINE nt_record nt_combine_array(const nt_record *records, int32_t count, nt_rule rule) {
     const nt_record nothing = {};
     return nt_warp_combine(nt_lane() < count ? records[nt_lane()] : nothing, rule);
+}
+
+/* The key of the best entrant among them. */
+NT_INLINE nt_key nt_best_key(const nt_record *records, int32_t count) {
+    const nt_record nothing = {};
+    return records[nt_best_lane(nt_lane() < count ? records[nt_lane()] : nothing)].second;
 }
 
 #endif

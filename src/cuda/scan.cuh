@@ -3,8 +3,8 @@
 #ifndef NT_CUDA_SCAN_CUH
 #define NT_CUDA_SCAN_CUH
 
-#include "cuda/leaders.cuh"
 #include "cuda/open.cuh"
+#include "cuda/sweep.cuh"
 
 /* The first block of the worker's `index`-th quad in a round of the queue. */
 NT_INLINE int32_t nt_quad_in_round(int32_t worker, int32_t index) {
@@ -30,7 +30,7 @@ NT_INLINE uint32_t nt_choose_blocks(const nt_work *work, int32_t worker, nt_chor
         if (NT_RARELY(chore == NT_CHORE_RACE_CONTENDERS)) {
             const nt_race race = nt_row_race(&work->row, orders->draw);
             nt_quad_ceilings(&race, orders->window, nt_global_block(local), quad);
-            least = orders->to_beat;
+            least = orders->least_opened;
         }
         const uint32_t four = (quad[0] >= least ? 1U : 0U) | (quad[1] >= least ? 2U : 0U) |
                               (quad[2] >= least ? 4U : 0U) | (quad[3] >= least ? 8U : 0U);
@@ -81,6 +81,23 @@ NT_INLINE void nt_stage_chunk(nt_work *work, nt_opened *chunk) {
     }
 }
 
+/* Stages a queue so short that a warp can take a block at a time, which is much less code to wait
+ * for. */
+template <int DTYPE>
+NT_INLINE void nt_stage_blocks(nt_work *work, int32_t worker, int32_t base, int32_t queued) {
+    NT_NO_UNROLL
+    for (int32_t place = worker >> 5; place < queued; place += NT_WORKER_WARPS) {
+        nt_hoist_nothing();
+        const int32_t token = nt_lane_token(worker, nt_global_block(base + work->queue[place]));
+        const nt_key key = nt_key_in_window(work, work->orders.view, work->orders.window, token,
+                                            nt_fetch_logit(work, DTYPE, token));
+        const uint32_t at = key ? atomicAdd(&work->staged, 1U) : NT_LIST_CAPACITY;
+        if (at < NT_LIST_CAPACITY) {
+            work->list.before[at] = key;
+        }
+    }
+}
+
 NT_INLINE uint64_t nt_measure_chunk(nt_opened *chunk, nt_measure measure) {
     uint64_t sum = 0;
     if (measure.kind == NT_COUNT) {
@@ -113,10 +130,7 @@ NT_INLINE void nt_race_chunk(const nt_work *work, nt_opened *chunk, nt_record *b
             nt_score_ceiling(&race, chunk->values[i], luck) >= to_beat ? ~0U : ~(1U << i);
     }
     while (chunk->inside) {
-        const nt_entrant entrant = nt_enter(&race, nt_next_key(chunk), noise);
-        if (nt_beats(entrant, nt_record_entrant(*best))) {
-            *best = nt_record_of(entrant);
-        }
+        *best = nt_better(*best, nt_record_of(nt_enter(&race, nt_next_key(chunk), noise)));
     }
 }
 
@@ -131,10 +145,6 @@ NT_INLINE void nt_add_to_bucket(uint64_t *bucket, uint64_t amount) {
     }
 }
 
-NT_INLINE nt_histogram *nt_histogram_to_fill(nt_work *work) {
-    return nt_crew_teams() > 1 ? &work->own_histogram : &work->histogram;
-}
-
 /* `seen` keeps the highest key, and the complement of the lowest. */
 NT_INLINE void nt_note_ends(nt_key key, nt_record *seen) {
     seen->first = NT_MAX(seen->first, key);
@@ -142,7 +152,7 @@ NT_INLINE void nt_note_ends(nt_key key, nt_record *seen) {
 }
 
 NT_INLINE void nt_bin_chunk(nt_work *work, nt_opened *chunk, nt_record *seen) {
-    nt_histogram *histogram = nt_histogram_to_fill(work);
+    nt_histogram *histogram = &work->histogram;
     const nt_measure measure = work->orders.measure;
     const nt_key high = work->orders.window.high;
     const int32_t shift = work->orders.count;
@@ -174,21 +184,32 @@ NT_INLINE void nt_visit_chunk(nt_work *work, nt_chore chore, nt_opened *chunk, n
     }
 }
 
-/* `unopened` is the worker's highest ceiling that the race of the leaders left. */
-template <int DTYPE>
-NT_INLINE nt_record nt_scan(nt_work *work, int32_t worker, nt_chore chore, uint32_t unopened) {
-    const bool idle = chore == NT_CHORE_RACE_CONTENDERS && unopened < work->orders.to_beat;
+/* Whether a first round that queued this many blocks is better given up for a sweep. */
+NT_INLINE bool nt_should_sweep(const nt_work *work, int32_t queued) {
+    return queued > NT_WORKERS / NT_BLOCK_CHUNKS &&
+           queued > NT_MIN(nt_local_blocks(work), NT_QUEUE_CAPACITY) / 4 && nt_can_sweep(work);
+}
+
+template <int DTYPE> NT_INLINE nt_record nt_scan(nt_work *work, int32_t worker, nt_chore chore) {
     nt_record mine = {};
     NT_WORKERS_FOR(i, worker, chore == NT_CHORE_HISTOGRAM ? NT_BUCKETS : 0) {
-        nt_histogram_to_fill(work)->counts[i] = 0;
-        nt_histogram_to_fill(work)->measures[i] = 0;
+        work->histogram.counts[i] = 0;
+        work->histogram.measures[i] = 0;
     }
     NT_NO_UNROLL
     for (int32_t base = 0; base < nt_local_blocks(work); base += NT_QUEUE_CAPACITY) {
-        const uint32_t chosen = idle ? 0 : nt_choose_blocks(work, worker, chore, base);
-        const int32_t chunks = nt_queue_blocks(work, worker, base, chosen) * NT_BLOCK_CHUNKS;
+        const uint32_t chosen = nt_choose_blocks(work, worker, chore, base);
+        const int32_t queued = nt_queue_blocks(work, worker, base, chosen);
+        if (chore == NT_CHORE_GATHER && queued <= NT_WORKER_WARPS) {
+            nt_stage_blocks<DTYPE>(work, worker, base, queued);
+            continue;
+        }
+        if (chore == NT_CHORE_SUM && base == 0 && nt_should_sweep(work, queued)) {
+            return {nt_sweep<DTYPE>(work, worker), 0, 0, 0, 0};
+        }
+        const int32_t chunks = queued * NT_BLOCK_CHUNKS;
         NT_WORKERS_FOR(index, worker, chunks) {
-            if (NT_RARELY(index + 2 * NT_WORKERS < chunks)) {
+            if (index + 2 * NT_WORKERS < chunks) {
                 const int32_t ahead = nt_queued_chunk(work, base, index + 2 * NT_WORKERS);
                 nt_prefetch((const char *)work->row.logits +
                             NT_MIN(ahead, work->row.vocab - 1) * nt_element_size(work->row.dtype));

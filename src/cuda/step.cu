@@ -31,7 +31,7 @@ NT_INLINE void prefetch_tiles(const nt_job *job, const char *logits, int32_t til
 
 NT_INLINE int32_t own_tiles(const nt_job *job) {
     const int32_t tiles = NT_CEIL_DIV(job->vocab, NT_TILE);
-    return (tiles - nt_crew_team() + nt_crew_teams() - 1) >> nt_lowest_bit(nt_crew_teams());
+    return (tiles - nt_crew_team() + nt_crew_teams() - 1) >> nt_crew_log2();
 }
 
 /* A request's rows run one after another, so the next is fetched while this one is decided. With a
@@ -58,24 +58,27 @@ NT_INLINE bool is_repeated(const nt_job *job, int32_t request, int64_t id) {
     if (!job->may_append || job->requests == 1) {
         return false;
     }
-
+    const char *entry = nt_entry(&job->slot_ids, nt_row_at(nt_team_rank(), 0));
     int32_t sharers = 0; /* at least those rows: the low word of an id is enough to rule most out */
     NT_NO_UNROLL
-    for (int32_t base = nt_team_rank(); base < job->requests; base += 8 * NT_TEAM_SIZE) {
+    for (int32_t left = job->requests - nt_team_rank(); left > 0; left -= 8 * NT_TEAM_SIZE) {
+        int32_t words[8] = {0};
+        NT_UNROLL
+        for (int32_t i = 0; i < 8; i++, entry += NT_TEAM_SIZE * job->slot_ids.outer_stride) {
+            words[i] = i * NT_TEAM_SIZE < left ? *(const int32_t *)entry : 0;
+        }
         NT_UNROLL
         for (int32_t i = 0; i < 8; i++) {
-            const int32_t other = base + i * NT_TEAM_SIZE;
-            const int32_t *word = (const int32_t *)nt_entry(&job->slot_ids, nt_row_at(other, 0));
-            sharers += (other < job->requests ? *word : ~(int32_t)id) == (int32_t)id;
+            sharers += i * NT_TEAM_SIZE < left && words[i] == (int32_t)id;
         }
     }
-
     return NT_RARELY(__reduce_add_sync(NT_ALL_LANES, sharers) > 1) &&
            shares_with_appender(job, request, id);
 }
 
 /* Gets the logits on their way before the slot is known. Where the job alone says what to read, the
- * pass starts, and is cancelled if the slot needs another kind. */
+ * pass is ordered, and is cancelled if the slot needs another kind. The workers themselves wait for
+ * the earlier kernel. */
 NT_INLINE void start_early(nt_work *work, const nt_job *job, nt_at at) {
     const char *logits = nt_entry(&job->logits, at);
     const uint32_t *mask = nt_given(&job->mask) ? (const uint32_t *)nt_entry(&job->mask, at) : NULL;
@@ -84,6 +87,7 @@ NT_INLINE void start_early(nt_work *work, const nt_job *job, nt_at at) {
         job->mask.width, job->vocab, job->form.wants_raw ? NT_WISH_RAW : NT_WISH_NOTHING,
         NT_LOG2E,        -1,         0.0F};
     if (NT_RARELY(job->form.task == NT_SCORE && job->form.wants_raw)) {
+        nt_await_earlier_kernel();
         const int64_t token = nt_integer(&job->scored, at);
         if (token >= 0 && token < job->vocab) {
             pass.ranked = (int32_t)token;
@@ -94,23 +98,35 @@ NT_INLINE void start_early(nt_work *work, const nt_job *job, nt_at at) {
 }
 
 /* Top-p over a whole row wants sums from the pass. Under the pass's own traffic it takes long to
- * set up a row, so this looks at just enough of the slot, first. */
-NT_INLINE void redirect_early_pass(nt_work *work, const nt_job *job, int64_t id) {
-    if (id < 0 || id >= job->slots.count) {
-        return;
-    }
-    const nt_rules *rules = &job->slots.states[id].rules;
-    const nt_plan cuts = rules->sampling.cuts;
-    const nt_plan edits = rules->editing.edits;
-    const float temperature = rules->sampling.cut_temperature;
-    if (NT_PLAN_STEP(cuts) == NT_TOP_P && !edits &&
+ * set up a row, so this looks at just enough of the slot's state, first. */
+NT_INLINE void redirect_early_pass(nt_work *work, const nt_job *job) {
+    const nt_rules *rules = &work->row.state.rules;
+    if (NT_RARELY(NT_PLAN_STEP(rules->sampling.cuts) == NT_TOP_P) && !rules->editing.edits &&
         nt_needs_of(job->form, &rules->sampling).wish == NT_WISH_MASS) {
-        nt_pass pass = work->pass;
-        pass.sums = NT_WISH_MASS;
-        pass.factor = nt_sums_factor(temperature);
         nt_cancel_pass(work);
-        nt_start_pass(work, pass);
+        if (nt_team_leader()) {
+            work->pass.sums = NT_WISH_MASS;
+            work->pass.factor = nt_sums_factor(rules->sampling.cut_temperature);
+        }
+        nt_order_chore(work, NT_CHORE_STREAM);
     }
+}
+
+/* Reads the request's slot, and gives its id. Little comes before the first load, which would
+ * otherwise queue behind the pass's. */
+NT_INLINE int64_t fetch_slot(nt_work *work, const nt_job *job, int32_t request, bool streaming) {
+    const nt_at at = nt_row_at(request, 0);
+    if (job->form.has_slots && job->slot_ids.data) {
+        nt_prefetch(nt_entry(&job->slot_ids, at));
+    }
+    nt_await_earlier_kernel();
+    const int64_t id = job->form.has_slots ? nt_integer(&job->slot_ids, at) : -1;
+    nt_admit_next_kernel();
+    nt_fetch_state(job, id, &work->row);
+    if (streaming && id >= 0 && id < job->slots.count) {
+        redirect_early_pass(work, job);
+    }
+    return id;
 }
 
 /* Sampling from slots, with no optional array but a mask. */
@@ -129,12 +145,86 @@ typedef struct launch_plan {
     int32_t inner; /* the length of the second axis of the rows that crews take, or 1 */
 } launch_plan;
 
+/* ---- Directing a request ----
+ *
+ * A call that leads to nt_decide_in_full takes every register, and whatever outlives it is spilled
+ * from the kernel's first instruction on. So the kernel makes such calls last. */
+
+/* For the workers, while the team sets up. Lanes that read different constants take turns, so each
+ * warp copies a few. */
+NT_INLINE void copy_job(nt_work *work, const nt_job *job) {
+    const int32_t words = sizeof *job / sizeof(uint64_t);
+    const int32_t of_warp = NT_CEIL_DIV(words, NT_WORKER_WARPS);
+    const int32_t worker = nt_worker();
+    const int32_t i = (worker >> 5) * of_warp + worker % NT_WARP;
+    if (worker % NT_WARP < of_warp && i < words) {
+        ((uint64_t *)&work->job)[i] = ((const uint64_t *)job)[i];
+    }
+}
+
+NT_INLINE void dismiss_workers(nt_work *work) {
+    nt_order_chore(work, NT_CHORE_LEAVE);
+}
+
+/* Any request, or with `chains` a row of one. The state has been fetched. */
+NT_OUTLINE void direct(nt_work *work, bool chains, nt_at at, int32_t request, int64_t id,
+                       bool repeated) {
+    const nt_job *job = &work->job;
+    if (chains) {
+        nt_verify_row_of_chain(work, job, at, id, repeated);
+    } else {
+        nt_run_fetched_request(work, &work->row, job, job->form, request, id, repeated);
+    }
+    if (NT_RARELY(work->streaming)) { /* the row did not run */
+        nt_cancel_pass(work);
+    }
+    dismiss_workers(work);
+}
+
+NT_INLINE void end_plain_sample(nt_work *work, const nt_job *job, nt_verdict verdict) {
+    const nt_at at = nt_row_at(blockIdx.x, 0);
+    const uint32_t status = nt_record_verdict(&work->row, job, at, verdict).status;
+    if (nt_crew_leader()) {
+        nt_put_integer(&job->status, at, 0, (int32_t)status);
+    }
+    dismiss_workers(work);
+}
+
+NT_OUTLINE void end_plain_sample_in_full(nt_work *work) {
+    const nt_job *job = &work->job;
+    end_plain_sample(work, job, nt_decide_in_full(work, job, nt_row_at(blockIdx.x, 0), -1, 0));
+}
+
+/* The commonest job has its own copy of the directing code. False, with nothing done, if the row
+ * does not run. */
+NT_INLINE bool direct_plain_sample(nt_work *work, const nt_job *job, int64_t id, bool repeated) {
+    const nt_at at = nt_row_at(blockIdx.x, 0);
+    const nt_place place = {at, at, at};
+    if (nt_team_leader()) {
+        nt_admit(job, PLAIN_FORM, &place, id, repeated, &work->row);
+    }
+    __syncwarp();
+    if (NT_RARELY(!work->row.runs)) {
+        return false;
+    }
+    nt_key chosen = 0;
+    nt_verdict verdict;
+    if (nt_decide_at_once(work, job, PLAIN_FORM, at, -1, &chosen, &verdict)) {
+        end_plain_sample(work, job, verdict);
+    } else {
+        end_plain_sample_in_full(work);
+    }
+    return true;
+}
+
 static __global__ void __launch_bounds__(NT_THREADS, TEAMS_PER_PROCESSOR)
     nt_step_kernel(const launch_plan plan, const __grid_constant__ nt_job job) {
     __shared__ nt_work work;
-    nt_announce_team();
+    nt_assemble_crew();
     /* The shuffle shows the compiler that a warp goes one way as a whole. */
     if (__shfl_sync(NT_ALL_LANES, threadIdx.x / NT_WARP, 0) > 0) {
+        copy_job(&work, &job);
+        nt_block_sync();
         NT_WITH_DTYPE(job.logits.dtype, nt_serve, &work);
         return;
     }
@@ -150,33 +240,17 @@ static __global__ void __launch_bounds__(NT_THREADS, TEAMS_PER_PROCESSOR)
         nt_mail.turn = 0;
         nt_mail.found = 0;
     }
-#if NT_HAS_CLUSTERS
-    cudaGridDependencySynchronize();
-    cudaTriggerProgrammaticLaunchCompletion(); /* the next kernel may be set up, and wait likewise
-                                                */
-#endif
+    nt_block_sync();
     if (plan.streams_early) {
         start_early(&work, &job, at);
     } else if (job.form.task != NT_VERIFY && !nt_given(&job.logits_rows) && !job.form.ranks) {
         prefetch_tiles(&job, nt_entry(&job.logits, at), NT_WORKER_WARPS);
     }
-    const int64_t id = job.form.has_slots ? nt_integer(&job.slot_ids, nt_row_at(request, 0)) : -1;
-    if (plan.streams_early) {
-        redirect_early_pass(&work, &job, id);
-    }
+    const int64_t id = fetch_slot(&work, &job, request, plan.streams_early);
     const bool repeated = is_repeated(&job, request, id);
-    nt_await_crew();
-    if (plan.plain) {
-        nt_run_request(&work, &work.row, &job, PLAIN_FORM, request, id, repeated);
-    } else if (plan.chains) {
-        nt_verify_row_of_chain(&work, &job, at, id, repeated);
-    } else {
-        nt_run_request(&work, &work.row, &job, job.form, request, id, repeated);
+    if (!plan.plain || !direct_plain_sample(&work, &job, id, repeated)) {
+        direct(&work, plan.chains, at, request, id, repeated);
     }
-    if (NT_RARELY(work.streaming)) { /* the row did not run */
-        nt_cancel_pass(&work);
-    }
-    nt_order_chore(&work, NT_CHORE_LEAVE);
 }
 
 /* Returns the bytes that the layout takes. */

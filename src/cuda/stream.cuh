@@ -9,6 +9,14 @@
 #define NT_TILE_CHUNKS (NT_TILE / NT_CHUNK / NT_WARP)
 #define NT_CHUNK_STEP (NT_WARP * NT_CHUNK)
 
+/* `start` is the tile's first token. */
+template <int DTYPE>
+NT_INLINE void nt_load_tile(const void *row, int32_t vocab, int32_t start, int32_t lane,
+                            nt_chunk<DTYPE> *chunks) {
+    nt_load_chunks<DTYPE, NT_TILE_CHUNKS>(row, vocab, start + lane * NT_CHUNK, NT_CHUNK_STEP,
+                                          start + NT_TILE <= vocab, chunks);
+}
+
 /* Four lanes share each block, and trade maxima so that each ends with one whole block: this one.
  */
 NT_INLINE int32_t nt_block_in_tile(int32_t lane) {
@@ -114,26 +122,45 @@ NT_INLINE uint32_t nt_pass_word(const nt_pass *pass, int32_t block) {
                                                            : word;
 }
 
+template <int DTYPE> NT_INLINE void nt_prefetch_token(const nt_pass *pass, int32_t token) {
+    if (token < pass->vocab) {
+        nt_prefetch(nt_chunk_address<DTYPE>(pass->logits, token));
+    }
+}
+
+/* Whether the pass has nothing to do but find the bounds of a row of whole, aligned chunks. */
+NT_INLINE bool nt_is_bare(const nt_work *work) {
+    const nt_pass *pass = &work->pass;
+    return !pass->mask && !pass->allowed && pass->sums == NT_WISH_NOTHING && !work->layout.shift &&
+           nt_has_whole_chunks(pass->logits, pass->vocab);
+}
+
 /* Raw sums come before the mask, and an estimate's after it. */
-template <int DTYPE> NT_INLINE nt_record nt_stream_tiles(nt_work *work, int32_t worker) {
+template <int DTYPE, bool BARE>
+NT_INLINE nt_streamed nt_stream_tiles(nt_work *work, int32_t worker) {
     const nt_pass *pass = &work->pass;
     const void *logits = pass->logits;
     const int32_t vocab = pass->vocab;
     const int32_t lane = worker & (NT_WARP - 1);
-    const int32_t shift = work->layout.shift;
+    const int32_t shift = BARE ? 0 : work->layout.shift;
     const int32_t tiles = work->tiles;
-    const nt_wish sums = pass->sums;
-    const bool masked = pass->mask || pass->allowed;
+    const nt_wish sums = BARE ? NT_WISH_NOTHING : pass->sums;
+    const bool masked = !BARE && (pass->mask || pass->allowed);
     uint32_t highest = 0;
+    int32_t highest_at = 0;
     uint32_t before = 0;
+    nt_await_earlier_kernel();
     NT_NO_UNROLL
     for (int32_t tile = worker >> 5; tile < tiles; tile += NT_WORKER_WARPS) {
         const int32_t first_block = nt_global_block(tile * NT_BLOCK);
         const int32_t local = tile * NT_BLOCK + nt_block_in_tile(lane);
         nt_chunk<DTYPE> chunks[NT_TILE_CHUNKS];
-        nt_load_chunks<DTYPE, NT_TILE_CHUNKS>(
-            logits, vocab, first_block * NT_BLOCK + lane * NT_CHUNK, NT_CHUNK_STEP,
-            first_block * NT_BLOCK + NT_TILE <= vocab, chunks);
+        if (BARE) {
+            nt_load_whole_chunks<DTYPE, NT_TILE_CHUNKS>(
+                logits, vocab, first_block * NT_BLOCK + lane * NT_CHUNK, NT_CHUNK_STEP, chunks);
+        } else {
+            nt_load_tile(logits, vocab, first_block * NT_BLOCK, lane, chunks);
+        }
         const uint32_t word = masked ? nt_pass_word(pass, first_block + lane) : 0;
         if (masked && sums != NT_WISH_RAW) {
             nt_mask_tile(chunks, lane, word);
@@ -154,25 +181,41 @@ template <int DTYPE> NT_INLINE nt_record nt_stream_tiles(nt_work *work, int32_t 
             }
         }
         nt_store_bound(nt_summary, shift, local, bound);
+        highest_at = bound > highest ? first_block : highest_at;
         highest = max(highest, bound);
         if (tile + NT_WORKER_WARPS < tiles &&
             __any_sync(NT_ALL_LANES, lane == 0 && atomicOr(&work->cancelled, 0U))) {
+            /* Memory has this to do while the next pass reads the earlier tiles again from L2. */
+            const int32_t next = nt_global_block((tile + NT_WORKER_WARPS) * NT_BLOCK);
+            nt_prefetch_token<DTYPE>(pass, (next + lane) * NT_BLOCK);
             break;
         }
     }
-    return {0, 0, __reduce_add_sync(NT_ALL_LANES, before), highest, 0};
+    const int32_t block = highest_at + nt_block_in_tile(lane);
+    return {nt_warp_max(nt_block_key(highest, block * NT_BLOCK)),
+            sums == NT_WISH_RAW ? __reduce_add_sync(NT_ALL_LANES, before) : 0};
 }
 
-/* `most` is the highest bound, which tells whether any block holds a NaN or +inf. `tiebreak` is the
- * warp's count of tokens before the ranked one. */
-template <int DTYPE> NT_INLINE nt_record nt_stream(nt_work *work, int32_t worker) {
+template <int DTYPE> NT_INLINE nt_streamed nt_stream_any_row(nt_work *work, int32_t worker) {
+    if (nt_is_bare(work)) {
+        return nt_stream_tiles<DTYPE, true>(work, worker);
+    }
     if (NT_RARELY(work->layout.shift > 0)) {
         NT_WORKERS_FOR(i, worker, work->layout.tile_sums_at) {
             nt_summary[i] = 0;
         }
         nt_workers_sync();
     }
-    return nt_stream_tiles<DTYPE>(work, worker);
+    return nt_stream_tiles<DTYPE, false>(work, worker);
+}
+
+/* The warp's top block is likely to be opened, and in a large batch it has left the caches. */
+template <int DTYPE> NT_INLINE void nt_stream(nt_work *work, int32_t worker) {
+    const nt_streamed streamed = nt_stream_any_row<DTYPE>(work, worker);
+    if ((worker & (NT_WARP - 1)) == 0) {
+        work->streamed[worker >> 5] = streamed;
+        nt_prefetch_token<DTYPE>(&work->pass, nt_key_token(streamed.top_block));
+    }
 }
 
 /* Makes the bounds finite, and finds the flags. */
@@ -180,7 +223,7 @@ NT_INLINE void nt_repair_bounds(nt_work *work, int32_t worker) {
     const nt_view view = work->orders.view;
     const int32_t shift = work->layout.shift;
     uint32_t found = 0;
-    NT_WORKERS_FOR(entry, worker, (nt_local_blocks(work) + (1 << shift) - 1) >> shift) {
+    NT_WORKERS_FOR(entry, worker, nt_summary_entries(work)) {
         const bool suspect = nt_summary[entry] >= nt_order(INFINITY);
         const int32_t end = suspect ? NT_MIN((entry + 1) << shift, nt_local_blocks(work)) : 0;
         float bound = -INFINITY;

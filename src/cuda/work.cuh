@@ -62,17 +62,27 @@ typedef struct __attribute__((aligned(16))) nt_pass {
     float ranked_logit;
 } nt_pass;
 
+/* What a warp finds in a pass. */
+typedef struct __attribute__((aligned(16))) nt_streamed {
+    nt_key top_block; /* by nt_block_key. It also tells whether any block holds a NaN or +inf */
+    uint32_t before_ranked;
+} nt_streamed;
+
 typedef enum nt_chore {
+    /* nt_serve tells the usual ones by their order. */
     NT_CHORE_STREAM,
-    NT_CHORE_FIND_LEADERS,
     NT_CHORE_RACE_LEADERS,
     NT_CHORE_SHORTLIST,
+    NT_CHORE_LEAVE,
+    /* The rest are rare. */
+    NT_CHORE_FIND_LEADERS,
+    NT_CHORE_RACE_LIST,
     NT_CHORE_GUESS,
     NT_CHORE_REPAIR,
     NT_CHORE_RAISE,
+    NT_CHORE_SPREAD_HISTOGRAM,
     NT_CHORE_MERGE_HISTOGRAMS,
     NT_CHORE_WRITE,
-    NT_CHORE_LEAVE,
     /* These scan the blocks that can reach the window. */
     NT_CHORE_GATHER, /* as a chore, it also shares and sorts what it finds */
     NT_CHORE_SUM,
@@ -89,7 +99,9 @@ typedef struct __attribute__((aligned(16))) nt_orders {
     nt_draw draw;
     nt_window window;
     nt_measure measure;
-    uint32_t to_beat; /* a ceiling, as nt_order gives it; 0 in a race's first round */
+    uint32_t to_beat;      /* a ceiling, as nt_order gives it; 0 in a race's first round */
+    uint32_t least_opened; /* the lowest ceiling that makes a block a contender */
+    nt_range total;        /* of the mass that top-p cuts; 0 if that is the shortlist's own */
     nt_rendering rendering;
     int32_t output_dtype; /* NEXTOK_U32 for a mask */
     void *output;
@@ -108,18 +120,22 @@ struct nt_work {
     uint32_t staged;
     uint32_t before_ranked; /* how many of the block's own tokens rank before the pass's */
     int32_t listed;         /* a chore's result, where that is a count */
+    nt_key top_block;       /* of the block's own, by nt_block_key, or NT_UNKNOWN_BLOCK */
+    nt_key last_certain;    /* a shortlist's winner stands if it ranks no later than this */
     nt_row row;
+    nt_job job; /* a function that is called could read the argument only as global memory */
+    nt_streamed streamed[NT_WORKER_WARPS];
     nt_record of_warps[NT_WORKER_WARPS];
-    nt_list list;
+    __attribute__((aligned(16))) nt_list list;
     nt_histogram histogram;
-    /* Other blocks write `groups` and `gathered`, but only after an exchange that follows every use
-     * of what they share memory with. */
-    union {
+    /* Other blocks write `groups`, `shares` and `gathered`, but only after an exchange that follows
+     * every use of what they share memory with. */
+    union __attribute__((aligned(16))) {
         uint16_t queue[NT_QUEUE_CAPACITY];
         uint32_t groups[NT_MAX_GROUPS];
     };
     union {
-        nt_histogram own_histogram; /* before the crew's are merged */
+        nt_histogram shares; /* of the crew's histograms, for this block to add up */
         nt_key gathered[NT_LIST_CAPACITY];
     };
 };
@@ -139,6 +155,10 @@ NT_INLINE int32_t nt_local_blocks(const nt_work *work) {
     return work->tiles * NT_BLOCK;
 }
 
+NT_INLINE int32_t nt_summary_entries(const nt_work *work) {
+    return (nt_local_blocks(work) + (1 << work->layout.shift) - 1) >> work->layout.shift;
+}
+
 NT_INLINE int32_t nt_global_block(int32_t local) {
     return ((local & -NT_BLOCK) * nt_crew_teams() + nt_crew_team() * NT_BLOCK) |
            (local & (NT_BLOCK - 1));
@@ -147,35 +167,68 @@ NT_INLINE int32_t nt_global_block(int32_t local) {
 NT_INLINE void nt_raise_bound(const nt_work *work, int32_t token, float bound) {
     const int32_t tile = token / NT_TILE;
     if (token >= 0 && (tile & (nt_crew_teams() - 1)) == nt_crew_team()) {
-        const int32_t local =
-            (tile >> nt_lowest_bit(nt_crew_teams())) * NT_BLOCK + token / NT_BLOCK % NT_BLOCK;
+        const int32_t local = (tile >> nt_crew_log2()) * NT_BLOCK + token / NT_BLOCK % NT_BLOCK;
         atomicMax(&nt_summary[local >> work->layout.shift], nt_order(bound));
     }
+}
+
+/* The highest key that a token in the block of `token` can have under this bound. */
+NT_INLINE nt_key nt_block_key(uint32_t bound, int32_t token) {
+    return nt_order_key(bound, token & -NT_BLOCK);
+}
+
+/* Above every key. */
+#define NT_UNKNOWN_BLOCK ((nt_key)1 << 63)
+
+/* Nothing may be read from global memory before this. Once the wait is over it costs nothing. */
+NT_INLINE void nt_await_earlier_kernel(void) {
+#if NT_HAS_CLUSTERS
+    cudaGridDependencySynchronize();
+#endif
+}
+
+/* Lets the next kernel be set up, to wait likewise. */
+NT_INLINE void nt_admit_next_kernel(void) {
+#if NT_HAS_CLUSTERS
+    cudaTriggerProgrammaticLaunchCompletion();
+#endif
 }
 
 NT_INLINE bool nt_is_open_ended(nt_window window) {
     return window.high == nt_make_key(FLT_MAX, 0);
 }
 
-/* The block's named barriers. One side arrives and goes on; the other waits. */
-enum { NT_BARRIER_ORDERED = 1, NT_BARRIER_DONE, NT_BARRIER_WORKERS };
-
-#define NT_ARRIVE(barrier)                                                                         \
-    asm volatile("bar.arrive %0, %1;" : : "n"((int)(barrier)), "n"(NT_THREADS) : "memory")
-#define NT_WAIT(barrier, threads)                                                                  \
-    asm volatile("bar.sync %0, %1;" : : "n"((int)(barrier)), "n"(threads) : "memory")
+/* The team and the workers meet as a chore is ordered, and again when it is done. Either side could
+ * go on after arriving, but has nothing to do, and racecheck does not follow such barriers. */
+NT_INLINE void nt_block_sync(void) {
+    asm volatile("barrier.sync 0;" ::: "memory");
+}
 
 NT_INLINE void nt_workers_sync(void) {
-    __syncwarp();
-    NT_WAIT(NT_BARRIER_WORKERS, NT_WORKERS);
+    asm volatile("barrier.sync 1, %0;" : : "n"(NT_WORKERS) : "memory");
 }
 
 /* Leaves the warp's part of a chore's result for the team. */
-NT_INLINE void nt_hand_in(nt_work *work, int32_t worker, nt_record mine, nt_rule rule) {
-    const nt_record of_warp = nt_warp_combine(mine, rule);
+NT_INLINE void nt_hand_in_for_warp(nt_work *work, int32_t worker, nt_record of_warp) {
     if ((worker & (NT_WARP - 1)) == 0) {
         work->of_warps[worker >> 5] = of_warp;
     }
+}
+
+NT_INLINE void nt_hand_in(nt_work *work, int32_t worker, nt_record mine, nt_rule rule) {
+    nt_hand_in_for_warp(work, worker, nt_warp_combine(mine, rule));
+}
+
+/* Makes a loop read shared memory anew in each turn. The compiler would keep all that it reads, and
+ * all that follows from it, in registers that the loop needs. */
+NT_INLINE void nt_hoist_nothing(void) {
+    __syncwarp();
+}
+
+/* The thread's number among the workers. Each chore reads it anew: otherwise the compiler would
+ * hoist all of their set-up out of the loop, and keep it in registers that they need. */
+NT_INLINE int32_t nt_worker(void) {
+    return NT_SPECIAL("tid.x", NT_TEAM_SIZE, NT_THREADS - 1) - NT_TEAM_SIZE;
 }
 
 /* Deals 0 .. count - 1 out among the workers. `worker` is the thread's number among them. */

@@ -5,16 +5,28 @@
 #include "cuda/shortlist.cuh"
 #include "cuda/stream.cuh"
 
-/* Each block adds up its share of the buckets, a lane for each block's count, and sends all the
- * sums. */
+/* Sends each block its share of the buckets, in which the blocks' entries for a bucket are
+ * adjacent. */
+NT_INLINE void nt_spread_histogram(nt_work *work, int32_t worker) {
+    const int32_t share = NT_BUCKETS >> nt_crew_log2();
+    NT_WORKERS_FOR(bucket, worker, NT_BUCKETS) {
+        const int32_t team = bucket >> (NT_BUCKET_BITS - nt_crew_log2());
+        const int32_t item = (bucket & (share - 1)) * nt_crew_teams() + nt_crew_team();
+        nt_send_long(nt_mail.turn, &work->shares.measures[item], team,
+                     work->histogram.measures[bucket]);
+        nt_send_word(nt_mail.turn, &work->shares.counts[item], team,
+                     work->histogram.counts[bucket]);
+    }
+}
+
+/* Each block adds up its share, a lane for each block's entry, and sends all the sums. */
 NT_INLINE void nt_merge_histograms(nt_work *work, int32_t worker) {
     const int32_t teams = nt_crew_teams();
     const int32_t team = worker & (teams - 1);
-    const nt_histogram *theirs = (const nt_histogram *)nt_in_team(&work->own_histogram, team);
     NT_WORKERS_FOR(item, worker, NT_BUCKETS) {
-        const int32_t bucket = (nt_crew_team() * NT_BUCKETS + item) >> nt_lowest_bit(teams);
-        uint64_t measure = theirs->measures[bucket];
-        uint32_t count = theirs->counts[bucket];
+        const int32_t bucket = (nt_crew_team() * NT_BUCKETS + item) >> nt_crew_log2();
+        uint64_t measure = work->shares.measures[item];
+        uint32_t count = work->shares.counts[item];
         NT_NO_UNROLL
         for (int32_t distance = 1; distance < teams; distance *= 2) {
             measure += __shfl_xor_sync(NT_ALL_LANES, measure, distance);
@@ -74,6 +86,7 @@ NT_INLINE nt_rule nt_rule_of(nt_chore chore) {
     case NT_CHORE_FIND_LEADERS:
         return NT_MAX_FIRST;
     case NT_CHORE_RACE_LEADERS:
+    case NT_CHORE_RACE_LIST:
     case NT_CHORE_RACE_CONTENDERS:
         return NT_BEST_ENTRANT;
     case NT_CHORE_SUM:
@@ -86,36 +99,29 @@ NT_INLINE nt_rule nt_rule_of(nt_chore chore) {
     }
 }
 
-/* The thread's number among the workers. Each chore reads it anew: otherwise the compiler would
- * hoist all of their set-up out of the loop, and keep it in registers that they need. */
-NT_INLINE int32_t nt_worker(void) {
-    int32_t worker;
-    asm volatile("{ .reg .u32 t; mov.u32 t, %%tid.x; sub.s32 %0, t, %1; }"
-                 : "=r"(worker)
-                 : "n"(NT_TEAM_SIZE));
-    __builtin_assume(worker >= 0 && worker < NT_WORKERS);
-    return worker;
-}
-
 /* The chores that a usual step does not need. */
-template <int DTYPE>
-NT_INLINE void nt_do_rare_chore(nt_work *work, nt_chore chore, uint32_t unopened) {
+template <int DTYPE> NT_INLINE void nt_do_rare_chore(nt_work *work, nt_chore chore) {
     if (chore > NT_CHORE_GATHER) {
-        const nt_record mine = nt_scan<DTYPE>(work, nt_worker(), chore, unopened);
+        const nt_record mine = nt_scan<DTYPE>(work, nt_worker(), chore);
         nt_hand_in(work, nt_worker(), mine, nt_rule_of(work->orders.chore));
+    } else if (chore == NT_CHORE_FIND_LEADERS) {
+        nt_hand_in(work, nt_worker(), nt_find_leaders<DTYPE>(work, nt_worker()), NT_MAX_FIRST);
+    } else if (chore == NT_CHORE_RACE_LIST) {
+        const nt_record mine =
+            nt_race_list(work, nt_worker(), work->orders.count, work->orders.draw);
+        nt_hand_in(work, nt_worker(), mine, NT_BEST_ENTRANT);
     } else if (chore == NT_CHORE_GUESS) {
-        uint32_t turn = nt_mail.turn;
-        nt_guess(work, nt_worker(),
-                 work->orders.count <= NT_FEW_GROUPS / 2 ? NT_FEW_GROUPS : NT_MAX_GROUPS, &turn);
-        nt_end_listing(work, nt_worker(), turn, 0);
+        const bool few = work->orders.count <= NT_FEW_GROUPS / 2;
+        nt_guess(work, nt_worker(), few ? NT_FEW_GROUPS : NT_MAX_GROUPS);
+        nt_count_exchanges(NT_GUESS_EXCHANGES);
     } else if (chore == NT_CHORE_GATHER) {
-        uint32_t turn = nt_mail.turn;
-        const int32_t count = nt_list_window<DTYPE>(work, nt_worker(), &turn);
-        nt_end_listing(work, nt_worker(), turn, count);
+        nt_list_window<DTYPE>(work, 0);
     } else if (chore == NT_CHORE_REPAIR) {
         nt_repair_bounds(work, nt_worker());
     } else if (chore == NT_CHORE_RAISE) {
         nt_raise_bounds(work, nt_worker());
+    } else if (chore == NT_CHORE_SPREAD_HISTOGRAM) {
+        nt_spread_histogram(work, nt_worker());
     } else if (chore == NT_CHORE_MERGE_HISTOGRAMS) {
         nt_merge_histograms(work, nt_worker());
     } else {
@@ -127,31 +133,25 @@ NT_INLINE void nt_do_rare_chore(nt_work *work, nt_chore chore, uint32_t unopened
 template <int DTYPE> NT_INLINE void nt_serve(nt_work *work) {
     nt_leaders top = {}; /* cleared after other chores, so that it takes none of their registers */
     for (;;) {
-        NT_WAIT(NT_BARRIER_ORDERED, NT_THREADS);
+        nt_block_sync();
+        /* Tests for equality would become a jump table, which is slower to go through. */
         const nt_chore chore = work->orders.chore;
-        if (chore == NT_CHORE_STREAM) {
-            const int32_t worker = nt_worker();
-            nt_hand_in(work, worker, nt_stream<DTYPE>(work, worker), NT_MAX_MOST);
+        if (chore <= NT_CHORE_STREAM) {
+            nt_stream<DTYPE>(work, nt_worker());
             top = {};
-        } else if (chore == NT_CHORE_RACE_LEADERS) {
+        } else if (chore <= NT_CHORE_RACE_LEADERS) {
             const int32_t worker = nt_worker();
             nt_hand_in(work, worker, nt_race_leaders<DTYPE>(work, worker, &top), NT_BEST_ENTRANT);
-        } else if (chore == NT_CHORE_SHORTLIST) {
-            nt_shortlist<DTYPE>(work, nt_worker());
+        } else if (chore <= NT_CHORE_SHORTLIST) {
+            nt_shortlist<DTYPE>(work);
             top = {};
-        } else if (chore == NT_CHORE_FIND_LEADERS) {
-            const int32_t worker = nt_worker();
-            nt_hand_in(work, worker, nt_find_leaders<DTYPE>(work, worker), NT_MAX_FIRST);
-            top = {};
-        } else if (chore == NT_CHORE_LEAVE) {
+        } else if (chore <= NT_CHORE_LEAVE) {
             return;
         } else {
-            nt_do_rare_chore<DTYPE>(work, chore,
-                                    max(max(top.orders[0], top.orders[1]), top.orders[2]));
+            nt_do_rare_chore<DTYPE>(work, chore);
             top = {};
         }
-        __syncwarp();
-        NT_ARRIVE(NT_BARRIER_DONE);
+        nt_block_sync();
     }
 }
 

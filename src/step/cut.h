@@ -42,11 +42,6 @@ typedef struct nt_deferred {
 /* Listing more tokens than this costs more than counting those before a winner. */
 #define NT_LARGEST_LISTED_K 128
 
-/* Whether top-k is the first cut, or comes after min-p, with which it commutes. */
-NT_INLINE bool nt_top_k_leads(nt_plan plan) {
-    return NT_PLAN_STEP(NT_PLAN_STEP(plan) == NT_MIN_P ? NT_PLAN_REST(plan) : plan) == NT_TOP_K;
-}
-
 /* Top-k can wait unless top-p comes later and needs its mass. */
 NT_INLINE bool nt_top_k_can_wait(const nt_sampling *sampling, nt_plan rest) {
     return sampling->top_k > NT_LARGEST_LISTED_K && !nt_plan_has(rest, NT_TOP_P);

@@ -58,7 +58,7 @@ NT_INLINE void nt_summarise(nt_work *work, nt_view view, nt_wish wish);
 NT_INLINE uint32_t nt_found(const nt_work *work);
 
 /* The window's first token, or 0. */
-NT_LEAF nt_key nt_first(nt_work *work, nt_view view, nt_window window);
+NT_OUTLINE nt_key nt_first(nt_work *work, nt_view view, nt_window window);
 
 /* Its last token, or 0. */
 NT_OUTLINE nt_key nt_last(nt_work *work, nt_view view, nt_window window);
@@ -79,15 +79,15 @@ NT_OUTLINE nt_window nt_fill_histogram(nt_work *work, nt_view view, nt_window wi
                                        nt_measure measure);
 
 /* The winner in the window, or 0. `listed`, unless 0, says that the window is the list's start. */
-NT_LEAF nt_key nt_run_race(nt_work *work, nt_view view, nt_window window, int32_t listed,
-                           nt_draw draw);
+NT_OUTLINE nt_key nt_run_race(nt_work *work, nt_view view, nt_window window, int32_t listed,
+                              nt_draw draw);
 
 /* Write a value for each token of the vocabulary, and a bit for each. */
 NT_OUTLINE void nt_write_values(nt_work *work, nt_view view, nt_window window,
                                 nt_rendering rendering, void *values, int32_t dtype);
 NT_OUTLINE void nt_write_mask(nt_work *work, nt_view view, nt_window window, uint32_t *mask);
 
-/* The rest are shortcuts, which a back end may decline by returning false. */
+/* The rest are shortcuts, which a back end may decline by returning false or 0. */
 
 /* A narrow range that holds the mass of all live tokens. */
 NT_INLINE bool nt_estimate_mass(nt_work *work, nt_measure mass, nt_range *range);
@@ -99,8 +99,8 @@ NT_INLINE bool nt_raw_softmax(nt_work *work, nt_softmax *softmax);
 /* How many tokens rank before this one in the raw view. */
 NT_INLINE bool nt_count_raw_before(nt_work *work, int32_t token, uint64_t *before);
 
-/* The row's plain draw under all of its cuts, where top-k is the first of them to need a total. */
-NT_INLINE bool nt_draw_top_k_at_once(nt_work *work, nt_view view, nt_key *winner);
+/* The plain draw from all live tokens under `cuts`, or without `draws` the first of them. */
+NT_INLINE nt_key nt_choose_at_once(nt_work *work, nt_view view, nt_plan cuts, bool draws);
 
 /* nt_raw_softmax, and with it lists some leading raw tokens: *listed of them, at least `count`
  * unless that is all there are. */

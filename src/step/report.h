@@ -36,8 +36,7 @@ NT_INLINE void nt_report_values(nt_work *work, const nt_kept *kept, const nt_job
 NT_OUTLINE nt_kept nt_keep_all_afresh(nt_work *work, nt_view view) {
     for (;; view = nt_infinite_view(view)) {
         nt_kept all = nt_keep_all(work, view);
-
-        nt_summarise(work, view, NT_WISH_NOTHING);
+        nt_summarise_afresh(work, view, NT_WISH_NOTHING);
         nt_find_first(work, &all);
         if (!nt_found_infinite(work, view)) {
             return all;

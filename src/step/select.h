@@ -21,6 +21,10 @@ NT_INLINE bool nt_found_infinite(const nt_work *work, nt_view view) {
     return nt_next_view(view, nt_found(work), true) != view;
 }
 
+NT_OUTLINE void nt_summarise_afresh(nt_work *work, nt_view view, nt_wish wish) {
+    nt_summarise(work, view, wish);
+}
+
 /* False if the window is empty. */
 NT_INLINE bool nt_find_first(nt_work *work, nt_kept *kept) {
     if (!kept->first) {

@@ -73,7 +73,7 @@ NT_OUTLINE nt_choice nt_choose_shaped(nt_work *work, nt_view view, nt_needs need
     }
     if (adapts && needs.describes_uncut) {
         nt_change_temperature(work, softmax.temperature);
-        nt_summarise(work, view, needs.wish);
+        nt_summarise_afresh(work, view, needs.wish);
         kept.listed = 0;
         kept.first = nt_first(work, view, kept.window); /* which makes nt_found valid again */
         choice.kept = kept;
@@ -88,10 +88,6 @@ NT_INLINE nt_choice nt_choose(nt_work *work, nt_view view, nt_needs needs, int32
         return nt_choose_shaped(work, view, needs, proposal);
     }
     nt_choice choice = {nt_keep_all(work, view), 0};
-    if (nt_top_k_leads(needs.cuts) && !needs.exact &&
-        nt_draw_top_k_at_once(work, view, &choice.chosen)) {
-        return choice;
-    }
     const nt_deferred deferred = nt_make_cuts(work, &choice.kept, needs.cuts, !needs.exact);
     if ((needs.exact || !needs.draws) && !nt_find_first(work, &choice.kept)) {
         return choice;
@@ -107,16 +103,13 @@ NT_INLINE nt_choice nt_choose(nt_work *work, nt_view view, nt_needs needs, int32
 }
 
 /* A row with +inf logits, or with nothing but stop tokens, is tried again in another view. */
-NT_OUTLINE nt_choice nt_choose_again(nt_work *work, nt_choice choice, const nt_job *job,
-                                     int32_t proposal) {
-    const nt_needs needs = nt_needs_of(job->form, &work->row.state.rules.sampling);
-    for (;;) {
-        const nt_view view = nt_next_view(choice.kept.view, nt_found(work), choice.chosen != 0);
+NT_INLINE nt_choice nt_choose_in_any_view(nt_work *work, nt_needs needs, int32_t proposal) {
+    for (nt_view view = nt_full_view(&work->row);; nt_summarise_afresh(work, view, needs.wish)) {
+        const nt_choice choice = nt_choose(work, view, needs, proposal);
+        view = nt_next_view(choice.kept.view, nt_found(work), choice.chosen != 0);
         if (view == choice.kept.view) {
             return choice;
         }
-        nt_summarise(work, view, needs.wish);
-        choice = nt_choose(work, view, needs, proposal);
     }
 }
 
@@ -139,26 +132,61 @@ NT_OUTLINE void nt_report(nt_work *work, nt_kept kept, bool only_first, int32_t 
     }
 }
 
-NT_INLINE nt_verdict nt_decide(nt_work *work, nt_row *row, const nt_job *job, nt_form form,
-                               nt_at result, int32_t proposal) {
-    const nt_needs needs = nt_needs_of(form, &row->state.rules.sampling);
-    const nt_view view = nt_full_view(row);
-    nt_summarise(work, view, needs.wish);
-    nt_choice choice = nt_choose(work, view, needs, proposal);
-    nt_verdict verdict = {-1, nt_found(work)};
-    if (NT_RARELY(!choice.chosen || (verdict.status & NEXTOK_STATUS_INF))) {
-        choice = nt_choose_again(work, choice, job, proposal);
-        verdict.status = nt_found(work);
+NT_INLINE nt_verdict nt_verdict_on(const nt_work *work, nt_form form, nt_key chosen,
+                                   int32_t proposal) {
+    const nt_verdict verdict = {form.task == NT_SCORE ? proposal : nt_key_token(chosen),
+                                nt_found(work)};
+    return verdict;
+}
+
+/* nt_decide for any row, once it is summarised. `chosen` is 0 unless a shortcut has found it. */
+NT_OUTLINE nt_verdict nt_decide_in_full(nt_work *work, const nt_job *job, nt_at result,
+                                        int32_t proposal, nt_key chosen) {
+    const nt_form form = job->form;
+    const nt_needs needs = nt_needs_of(form, &work->row.state.rules.sampling);
+    nt_choice choice = {nt_keep_all(work, nt_full_view(&work->row)), chosen};
+    if (!chosen) {
+        choice = nt_choose_in_any_view(work, needs, proposal);
     }
-    if (choice.chosen) {
-        verdict.token = form.task == NT_SCORE ? proposal : nt_key_token(choice.chosen);
-        if (form.task == NT_PROCESS || form.wants_kept || form.wants_logprobs) {
-            if (!nt_report_raw_at_once(work, verdict.token, job, result)) {
-                nt_report(work, choice.kept, needs.only_first, verdict.token, job, result);
-            }
-        }
+    nt_verdict verdict = nt_verdict_on(work, form, choice.chosen, proposal);
+    if (!choice.chosen) {
+        verdict.token = -1;
+    } else if ((form.task == NT_PROCESS || form.wants_kept || form.wants_logprobs) &&
+               (chosen || !nt_report_raw_at_once(work, verdict.token, job, result))) {
+        nt_report(work, choice.kept, needs.only_first, verdict.token, job, result);
     }
     return verdict;
+}
+
+/* Summarises the row and tries the back end's shortcuts. False if they do not settle it all;
+ * *chosen is then as nt_decide_in_full takes it. */
+NT_INLINE bool nt_decide_at_once(nt_work *work, const nt_job *job, nt_form form, nt_at result,
+                                 int32_t proposal, nt_key *chosen, nt_verdict *verdict) {
+    const nt_needs needs = nt_needs_of(form, &work->row.state.rules.sampling);
+    const nt_view view = nt_full_view(&work->row);
+    nt_summarise(work, view, needs.wish);
+    *chosen = NT_RARELY(needs.exact || needs.shapes)
+                  ? 0
+                  : nt_choose_at_once(work, view, needs.cuts, needs.draws);
+    if (NT_RARELY(!*chosen)) {
+        return false;
+    }
+    *verdict = nt_verdict_on(work, form, *chosen, proposal);
+    if (NT_RARELY(verdict->status & NEXTOK_STATUS_INF)) {
+        *chosen = 0;
+        return false;
+    }
+    return !form.wants_logprobs || nt_report_raw_at_once(work, verdict->token, job, result);
+}
+
+NT_INLINE nt_verdict nt_decide(nt_work *work, nt_row *row, const nt_job *job, nt_form form,
+                               nt_at result, int32_t proposal) {
+    (void)row; /* it is the work's */
+    nt_key chosen = 0;
+    nt_verdict verdict;
+    return nt_decide_at_once(work, job, form, result, proposal, &chosen, &verdict)
+               ? verdict
+               : nt_decide_in_full(work, job, result, proposal, chosen);
 }
 
 #endif
