@@ -1,11 +1,16 @@
 """Each allocation that Python makes for a call may fail, and then the call has no effect."""
 
+import sys
+
 import numpy as np
 import pytest
 
 from nextok import Params, Result, Sampler
 
 testcapi = pytest.importorskip("_testcapi", reason="this Python lacks the hook that fails them")
+pytestmark = pytest.mark.skipif(
+    sys.version_info >= (3, 12), reason="CPython 3.12 itself crashes if it fails to make a function"
+)
 
 PARAMS = Params(seed=2, logit_bias={1: 0.5}, stop_tokens=[2], bad_words=[[1, 2]], mirostat_tau=3)
 ROWS = [[0.5 * token for token in range(8)]] * 2
