@@ -31,6 +31,8 @@ endif()
 
 if(CMAKE_CROSSCOMPILING OR NEXTOK_SANITIZE MATCHES thread)
   set(shards_arguments random all 0 6)
+elseif(NEXTOK_SANITIZE)
+  set(shards_arguments all portable)
 endif()
 
 add_c_test(api SOURCES api/main.c api/sizes.c api/slots.c api/steps.c)
