@@ -3,7 +3,6 @@
 if(NEXTOK_SANITIZE)
   set(sanitizer_flags -fsanitize=${NEXTOK_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_compile_options("$<$<COMPILE_LANGUAGE:C>:${sanitizer_flags}>")
-  # Forcing every call inline multiplies the checks, and makes compiling several times slower.
-  add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Dalways_inline=unused>")
+  add_compile_options("$<$<COMPILE_LANGUAGE:C>:-DNT_SANITIZED>")
   add_link_options(-fsanitize=${NEXTOK_SANITIZE})
 endif()

@@ -21,7 +21,11 @@
 #define NT_UNROLL _Pragma("unroll")
 #define NT_NO_UNROLL _Pragma("unroll 1")
 #else
+#ifdef NT_SANITIZED /* forcing calls inline multiplies the checks, and the time to compile them */
+#define NT_INLINE static inline __attribute__((unused))
+#else
 #define NT_INLINE static inline __attribute__((always_inline, unused))
+#endif
 #define NT_OUTLINE static __attribute__((noinline, unused))
 #define NT_LEAF NT_OUTLINE
 #define NT_UNROLL _Pragma("GCC unroll 16")

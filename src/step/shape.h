@@ -9,14 +9,13 @@ NT_INLINE const nt_shaping *nt_shaping_of(const nt_work *work) {
     return &work->row.state.rules.shaping;
 }
 
+/* One copy of each of these two serves all the cuts here. */
 NT_OUTLINE uint64_t nt_total(nt_work *work, nt_kept kept, nt_measure measure) {
     return nt_kept_sum(work, &kept, measure);
 }
 
-NT_INLINE nt_softmax nt_softmax_at(nt_work *work, nt_kept kept, float temperature) {
-    const nt_measure mass = nt_kept_mass(work, &kept, temperature);
-    const nt_softmax softmax = {mass, temperature, (float)nt_total(work, kept, mass)};
-    return softmax;
+NT_OUTLINE nt_softmax nt_softmax_at(nt_work *work, nt_kept kept, float temperature) {
+    return nt_kept_softmax(work, &kept, temperature);
 }
 
 NT_INLINE nt_softmax nt_cut_softmax(nt_work *work, nt_kept kept) {
