@@ -54,8 +54,8 @@ NT_INLINE uint32_t nt_tagged_order(uint32_t tag) {
     return tag > NT_PLACE_MASK ? tag | NT_PLACE_MASK : 0;
 }
 
-/* However few the blocks, this many warps share them. */
-#define NT_FEWEST_RANKING_WARPS 8
+/* However few the blocks, this many warps share them: one for each scheduler. */
+#define NT_FEWEST_RANKING_WARPS 4
 
 /* The first of the quads that a worker ranks, which are NT_WORKERS apart. Neighbouring quads go to
  * different warps, since real models crowd their likely tokens into the low ids. */

@@ -26,7 +26,7 @@ NT_INLINE void nt_order_chore(nt_work *work, nt_chore chore) {
 }
 
 NT_INLINE void nt_await_chore(void) {
-    nt_block_sync();
+    nt_sync_after_chore();
 }
 
 NT_INLINE void nt_have_chore_done(nt_work *work, nt_chore chore, nt_view view, nt_window window,

@@ -204,6 +204,13 @@ NT_INLINE void nt_block_sync(void) {
     asm volatile("barrier.sync 0;" ::: "memory");
 }
 
+/* Once would do. But racecheck loses the order of a barrier at which one warp waits while the
+ * others pass nt_workers_sync, and would report every result as a race. */
+NT_INLINE void nt_sync_after_chore(void) {
+    nt_block_sync();
+    nt_block_sync();
+}
+
 NT_INLINE void nt_workers_sync(void) {
     asm volatile("barrier.sync 1, %0;" : : "n"(NT_WORKERS) : "memory");
 }

@@ -151,7 +151,7 @@ template <int DTYPE> NT_INLINE void nt_serve(nt_work *work) {
             nt_do_rare_chore<DTYPE>(work, chore);
             top = {};
         }
-        nt_block_sync();
+        nt_sync_after_chore();
     }
 }
 
