@@ -48,6 +48,10 @@ typedef struct nt_form {
     int32_t ranks;     /* that share each row; 0 unless the sampler is a shard */
 } nt_form;
 
+NT_INLINE bool nt_stops_at_edits(nt_form form) {
+    return form.task == NT_PROCESS && form.stage == NEXTOK_STAGE_EDITED;
+}
+
 /* Whether a job needs the kept set itself, and not just a draw from it. */
 NT_INLINE bool nt_needs_kept_set(nt_form form) {
     return form.task == NT_PROCESS || form.wants_kept || form.tests_drafts ||

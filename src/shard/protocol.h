@@ -48,10 +48,6 @@ NT_INLINE int32_t nt_collectives_needed(const nt_rules *rules) {
     return nt_top_p_follows_k(sampling->cuts) ? 4 : 2;
 }
 
-NT_INLINE bool nt_stops_at_edits(nt_form form) {
-    return form.task == NT_PROCESS && form.stage == NEXTOK_STAGE_EDITED;
-}
-
 NT_INLINE bool nt_wants_probabilities(nt_form form) {
     return form.task == NT_PROCESS && form.stage == NEXTOK_STAGE_PROBABILITIES;
 }

@@ -26,9 +26,9 @@ NT_INLINE nt_needs nt_needs_of(nt_form form, const nt_sampling *sampling) {
     needs.tests_draft = form.tests_drafts;
     needs.draws = !sampling->greedy && (form.task == NT_SAMPLE || form.task == NT_VERIFY);
     needs.only_first = sampling->greedy && (!processes || form.stage == NEXTOK_STAGE_PROBABILITIES);
-    const bool cuts = processes ? form.stage != NEXTOK_STAGE_EDITED : needs.draws || needs.exact;
+    const bool cuts = !nt_stops_at_edits(form) && (needs.draws || needs.exact);
     needs.cuts = cuts && !needs.only_first ? sampling->cuts : 0;
-    needs.shapes = sampling->shaped && !(processes && form.stage == NEXTOK_STAGE_EDITED);
+    needs.shapes = sampling->shaped && !nt_stops_at_edits(form);
     needs.describes_uncut = form.wants_logprobs && form.logprobs_mode != NEXTOK_LOGPROBS_PROCESSED;
     if (form.wants_raw) {
         needs.wish = NT_WISH_RAW;
