@@ -24,7 +24,7 @@ race_suite=("$parity $small --rows 4 --max-vocab 9000 --others 0"
 check() {
     local log status=0 options=(--tool "$1" --error-exitcode 1 --print-limit 5)
     [[ $1 == memcheck ]] && options+=(--report-api-errors no) # some tests provoke them
-    [[ $1 == synccheck ]] && options+=(--num-cuda-barriers 64)
+    [[ $1 == synccheck ]] && options+=(--num-cuda-barriers 1024)
     # shellcheck disable=SC2086 # the command has arguments
     log=$(timeout -k 1 "${PATIENCE:-600}" compute-sanitizer "${options[@]}" "$tests"/$2 2>&1) || status=$?
     if ((status == 0)); then
