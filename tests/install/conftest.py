@@ -41,6 +41,8 @@ def builder(tmp_path_factory, with_nvcc):
     ours = ("NEXTOK_", "SKBUILD_", "PYTHONPATH")
     variables = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     variables |= {"NEXTOK_WERROR": "ON", "TMPDIR": str(tmp_path_factory.mktemp("scratch"))}
+    # Optimising takes most of a build's time, and --built and --wheel cover it.
+    variables |= {"CMAKE_BUILD_TYPE": "None", "SKBUILD_CMAKE_BUILD_TYPE": "None"}
     if not with_nvcc:
         folders = [folder for folder in os.get_exec_path() if not Path(folder, "nvcc").exists()]
         variables["PATH"] = os.pathsep.join(folders)
