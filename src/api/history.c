@@ -123,7 +123,7 @@ nextok_error nextok_sampler_history(nextok_sampler *sampler, int64_t slot, nexto
             sizeof(int32_t);
     snapshot *result = malloc(size);
     if (!result) {
-        return NT_FAIL(NEXTOK_ERROR_MEMORY, "could not allocate %zu bytes of host memory", size);
+        return NT_NO_HOST_MEMORY(size);
     }
     *result = (snapshot){nextok_default_request(), *params};
     result->request.slot = slot;

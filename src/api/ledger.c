@@ -63,7 +63,7 @@ nextok_error nt_prepare_entry(nextok_sampler *sampler, int64_t slot, const nexto
         (params->dry_breakers_length + params->bad_words_length + allowed) * sizeof(int32_t);
     nextok_params *copy = malloc(size);
     if (!copy) {
-        return NT_FAIL(NEXTOK_ERROR_MEMORY, "could not allocate %zu bytes of host memory", size);
+        return NT_NO_HOST_MEMORY(size);
     }
     int32_t *end = (int32_t *)(copy + 1);
     *copy = *params;

@@ -106,7 +106,7 @@ nextok_error nextok_sampler_create(const nextok_config *config, nextok_sampler *
     nextok_sampler *made = calloc(1, size);
     if (!made) {
         platform->release(planned.runtime.device, base);
-        return NT_FAIL(NEXTOK_ERROR_MEMORY, "could not allocate %zu bytes of host memory", size);
+        return NT_NO_HOST_MEMORY(size);
     }
     *made = planned;
     made->slots.states = base;

@@ -32,7 +32,7 @@ static nextok_error allocate(int32_t device, size_t size, size_t zeroed, void **
     (void)device;
     *memory = aligned_alloc(NT_SCRATCH_ALIGNMENT, NT_ROUND_UP(size, NT_SCRATCH_ALIGNMENT));
     if (!*memory) {
-        return NT_FAIL(NEXTOK_ERROR_MEMORY, "could not allocate %zu bytes of host memory", size);
+        return NT_NO_HOST_MEMORY(size);
     }
     memset(*memory, 0, zeroed);
     return NEXTOK_OK;

@@ -20,6 +20,8 @@ void nt_prefix_error(const char *format, ...) __attribute__((format(printf, 1, 2
 /* Records the message and gives `code`. */
 #define NT_FAIL(code, ...) (nt_set_error(__VA_ARGS__), (code))
 #define NT_REFUSE(...) NT_FAIL(NEXTOK_ERROR_VALUE, __VA_ARGS__)
+#define NT_NO_HOST_MEMORY(size)                                                                    \
+    NT_FAIL(NEXTOK_ERROR_MEMORY, "could not allocate %zu bytes of host memory", size)
 
 /* Returns from the calling function if `call` fails. */
 #define NT_TRY(call)                                                                               \
