@@ -13,11 +13,6 @@
 #define NT_SHARE_OF_FEW_LOG2 1
 #define NT_SHARE_OF_MANY_LOG2 4
 
-/* Whether top-k is the first cut, or comes after min-p, with which it commutes. */
-NT_INLINE bool nt_top_k_leads(nt_plan plan) {
-    return NT_PLAN_STEP(NT_PLAN_STEP(plan) == NT_MIN_P ? NT_PLAN_REST(plan) : plan) == NT_TOP_K;
-}
-
 /* Draws among about `count` leading tokens, or gives 0 if they do not decide it. */
 NT_INLINE nt_key nt_draw_from_shortlist(nt_work *work, nt_view view, int32_t count,
                                         nt_range total) {
@@ -63,7 +58,7 @@ NT_INLINE nt_key nt_choose_at_once(nt_work *work, nt_view view, nt_plan cuts, bo
         } else {
             return 0;
         }
-    } else if (cuts && (!nt_top_k_leads(cuts) || count > NT_SHORTLIST_CAPACITY)) {
+    } else if (cuts && (NT_LEADING_CUT(cuts) != NT_TOP_K || count > NT_SHORTLIST_CAPACITY)) {
         return 0;
     }
     return cuts && cuts != NT_MIN_P ? nt_draw_from_shortlist(work, view, count, total)

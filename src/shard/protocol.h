@@ -15,16 +15,14 @@
 
 /* ---- Which requests ---- */
 
-/* How many leading tokens a request's cuts stay within, or 0 if they are too many to offer. Min-p
- * commutes with top-k. */
+/* How many leading tokens a request's cuts stay within, or 0 if they are too many to offer. */
 NT_INLINE int32_t nt_offered_count(const nt_rules *rules) {
-    uint64_t plan = rules->sampling.shaped ? rules->shaping.cuts : rules->sampling.cuts;
-    plan = NT_PLAN_STEP(plan) == NT_MIN_P ? NT_PLAN_REST(plan) : plan;
-    if (NT_PLAN_STEP(plan) == NT_TOP_H) {
+    const uint64_t plan = rules->sampling.shaped ? rules->shaping.cuts : rules->sampling.cuts;
+    if (NT_LEADING_CUT(plan) == NT_TOP_H) {
         return NT_TOP_H_TOKENS;
     }
     const int32_t top_k = rules->sampling.top_k;
-    return NT_PLAN_STEP(plan) == NT_TOP_K && top_k <= NT_LONGEST_OFFER ? top_k : 0;
+    return NT_LEADING_CUT(plan) == NT_TOP_K && top_k <= NT_LONGEST_OFFER ? top_k : 0;
 }
 
 /* Whether top-p takes its share of what top-k leaves. */
