@@ -52,6 +52,7 @@ struct stage {
     int32_t *given; /* drafts, or tokens to score or to append */
     int32_t *tokens, *status, *rank, *accepted, *top_tokens;
     float *logprob, *top_logprobs;
+    bool processed; /* also asks for processed logprobs, which on shards need the kept set */
 };
 
 /* Loads a case into *place, which is first replaced if it is NULL or has another shape. */

@@ -1,6 +1,6 @@
 /* One rank's part of a step on 8 shards: the time of each phase, and the bytes of each all-gather.
  *
- * usage: nextok-bench-shards [cpu|cuda [CASE ...]]
+ * usage: nextok-bench-shards [cpu|cuda [CASE[:processed] ...]]
  *
  * The ranks, as threads, first make the step together, and what they gather is recorded. Then one
  * rank makes it again alone, and is handed the recording. Its clock stops during each all-gather,
@@ -18,6 +18,8 @@
 #endif
 
 enum { RANKS = 8, TIMED_RANK = 3, MOST_ROUNDS = 5, MOST_MARKS = 2 * (MOST_ROUNDS + 1) };
+#define PROCESSED ":processed"
+
 enum { REPLAYS = 5, SEEDS_FOR_ONE_ROW = 8 };
 
 typedef struct rank_state {
@@ -272,7 +274,8 @@ static void print_line(const stage *whole, int collectives, const double *sums, 
     const int rounds = ranks[TIMED_RANK].rounds;
     double time = 0;
     size_t bytes = 0;
-    printf("| %s | %d | %d |", whole->playing->name, whole->rows, collectives);
+    printf("| %s%s | %d | %d |", whole->playing->name, whole->processed ? PROCESSED : "",
+           whole->rows, collectives);
     for (int phase = 0; phase <= rounds; phase++) {
         printf("%s %.1f", phase ? " +" : "", sums[phase] / runs);
         time += sums[phase] / runs;
@@ -289,15 +292,15 @@ static void print_line(const stage *whole, int collectives, const double *sums, 
 static int fewest_collectives(const bench_settings *settings) {
     const bool has_top_p = settings->top_p > 0;
     if (settings->top_k > 256) {
-        return has_top_p ? 4 : 2;
+        return has_top_p ? 3 : 2;
     }
     return has_top_p && settings->top_k == 0 ? 2 : 1;
 }
 
 static void run_case(stage *whole) {
     const int runs = whole->rows == 1 ? SEEDS_FOR_ONE_ROW : 1;
-    for (int collectives = fewest_collectives(&whole->playing->settings); collectives <= 4;
-         collectives *= 2) {
+    for (int collectives = fewest_collectives(&whole->playing->settings); collectives <= 3;
+         collectives++) {
         double sums[MOST_ROUNDS + 1] = {0};
         create_ranks(whole, collectives);
         for (int seeds = 0; seeds < runs; seeds++) {
@@ -323,7 +326,9 @@ static const platform *platform_named(const char *name) {
 }
 
 static const bench_case *case_named(const char *name) {
-    const bench_case *c = workload_find(name);
+    char plain[64];
+    (void)snprintf(plain, sizeof plain, "%.*s", (int)strcspn(name, ":"), name);
+    const bench_case *c = workload_find(plain);
     if (!c || c->group->call != CALL_SAMPLE || c->group->logits == LOGITS_MIXED) {
         bench_fail(name, "a case must be one of nextok-bench's that samples with one setting");
     }
@@ -331,9 +336,11 @@ static const bench_case *case_named(const char *name) {
 }
 
 int main(int argc, char **argv) {
-    static const char *const standard[] = {
-        "standard/greedy", "standard/t1",   "standard/minp",          "standard/topp",
-        "standard/topk+p", "standard/full", "standard/full+logprobs", NULL};
+    static const char *const standard[] = {"standard/greedy",        "standard/t1",
+                                           "standard/minp",          "standard/topp",
+                                           "standard/topk+p",        "standard/full",
+                                           "standard/full+logprobs", "standard/topp" PROCESSED,
+                                           "flat/topp" PROCESSED,    NULL};
     static const int batches[] = {1, 32, 256};
     machine = platform_named(argc > 1 ? argv[1] : "cpu");
     const stage_config config = {.platform = machine, .dtype = NEXTOK_BF16, .threads = 1};
@@ -348,6 +355,7 @@ int main(int argc, char **argv) {
         for (const char *const *name = argc > 2 ? (const char *const *)argv + 2 : standard; *name;
              name++) {
             stage_load(&whole, &config, case_named(*name), batches[i]);
+            whole->processed = strstr(*name, PROCESSED) != NULL;
             run_case(whole);
         }
     }

@@ -415,7 +415,8 @@ void stage_step(stage *s, int step) {
     nextok_batch batch = batch_of(s, step);
     nextok_results results = nextok_default_results();
     results.status = integers(s, s->status, step, requests(s));
-    if (has_logprobs(s)) {
+    results.logprobs_mode = s->processed ? NEXTOK_LOGPROBS_PROCESSED : NEXTOK_LOGPROBS_RAW;
+    if (has_logprobs(s) || s->processed) {
         results.logprob =
             nextok_vector(s->logprob + first, NEXTOK_F32, batch.logits.device, s->rows);
         results.rank = integers(s, s->rank, step, s->rows);

@@ -282,7 +282,7 @@ typedef struct nextok_shard {
     int64_t stop;  /* the next rank's start; what lies past the vocabulary is padding */
     int32_t rank;
     int32_t ranks; /* at most NEXTOK_MAX_RANKS */
-    /* The all-gathers of one draw: 1, 2 or 4. A request that needs more is refused. Two serve all
+    /* The all-gathers of one draw: 1, 2 or 3. A request that needs more is refused. Two serve all
      * but top-p inside a top-k above 256; one does without top-p and top-k outside the first 256.
      */
     int64_t collectives;
@@ -295,7 +295,7 @@ static inline nextok_shard nextok_default_shard(void) {
     nextok_shard shard;
     memset(&shard, 0, sizeof shard);
     shard.size = sizeof shard;
-    shard.collectives = 4;
+    shard.collectives = 3;
     return shard;
 }
 

@@ -39,6 +39,9 @@ PyMODINIT_FUNC PyInit__native(void) {
         PyModule_AddStringConstant(module, "VERSION", nextok_version()) != 0 ||
         PyModule_AddIntConstant(module, "MAX_TOP_LOGPROBS", NEXTOK_MAX_TOP_LOGPROBS) != 0 ||
         PyModule_AddIntConstant(module, "MAX_VOCAB", NEXTOK_MAX_VOCAB) != 0 ||
+        PyModule_AddIntConstant(module, "MAX_HISTORY", NEXTOK_MAX_HISTORY) != 0 ||
+        PyModule_AddIntConstant(module, "DEFAULT_COLLECTIVES",
+                                nextok_default_shard().collectives) != 0 ||
         PyModule_AddIntConstant(module, "MAX_DRAFTS", NEXTOK_MAX_DRAFTS) != 0) {
         Py_XDECREF(module);
         return NULL;

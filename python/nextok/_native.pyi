@@ -9,6 +9,8 @@ from nextok._stateless import Settings
 VERSION: str
 MAX_TOP_LOGPROBS: int
 MAX_VOCAB: int
+MAX_HISTORY: int
+DEFAULT_COLLECTIVES: int
 MAX_DRAFTS: int
 
 @type_check_only

@@ -66,7 +66,7 @@ class Sampler:
             makes the same calls in the same order, this one included, and gets the same results.
         group: The ranks that split the vocabulary: a torch.distributed ProcessGroup, or one axis
             of a DeviceMesh.
-        collectives: The all-gathers of one draw: 1, 2 or 4. A request that needs more is refused.
+        collectives: The all-gathers of one draw: 1, 2 or 3. A request that needs more is refused.
         max_rows: The most rows of logits in one call on a shard; by default four for each slot.
     """
 
@@ -85,7 +85,7 @@ class Sampler:
         max_sequence_tokens: int | None = None,
         shard: tuple[int, int] | None = None,
         group: object = None,
-        collectives: int = _shards.DEFAULT_COLLECTIVES,
+        collectives: int = _native.DEFAULT_COLLECTIVES,
         max_rows: int | None = None,
     ) -> None:
         ordinal = _cuda_ordinal(device)

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from nextok import _native
 from nextok._frameworks import Array
-
-DEFAULT_COLLECTIVES = 4
 
 
 @functools.lru_cache(maxsize=1024)
@@ -89,7 +88,7 @@ def describe(
 ) -> Shard | None:
     """What a sampler's keywords say of its shard. The numbers are the library's to check."""
     if shard is None:
-        if (group, collectives, max_rows) != (None, DEFAULT_COLLECTIVES, None):
+        if (group, collectives, max_rows) != (None, _native.DEFAULT_COLLECTIVES, None):
             raise ValueError(
                 "shard is None; with group, collectives or max_rows it must be (start, stop)"
             )

@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from nextok import _native
 from nextok._frameworks import Array
 from nextok._fusion import Fusion
 from nextok._params import Params
@@ -18,7 +19,6 @@ transformers: Any = importlib.import_module("transformers")
 
 __all__ = ["LogitsProcessor", "generate"]
 
-_MOST_HISTORY = 2**24
 _GREEDY_BELOW = 1e-5
 # What asks for each way of decoding that is not one token after another.
 _OTHER_MODES = {
@@ -119,7 +119,7 @@ def _started(
     sampler = Sampler(
         vocab_size,
         rows,
-        min(max_history, _MOST_HISTORY),
+        min(max_history, _native.MAX_HISTORY),
         scores.device,
         threads=torch.get_num_threads(),
         max_logit_bias=max(len(params.logit_bias or ()), 1),

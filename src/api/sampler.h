@@ -21,6 +21,7 @@ typedef struct nt_shard {
     uint64_t entropy;   /* rank 0's, from which seeds are made */
     uint64_t seeds_made;
     int32_t count_halves;
+    int32_t pivots[NT_SEARCHES];
 } nt_shard;
 
 struct nextok_sampler {

@@ -21,9 +21,9 @@ static const char *const agreed_names[] = {
 /* Room for any round's messages, and for an introduction. */
 static size_t outbox_size(const nt_shard *shard) {
     int32_t longest = 0;
-    for (int32_t weighs = 0; weighs < 2; weighs++) {
-        const nt_sharding widest = {
-            .count_halves = 2, .weighs = weighs, .selects = weighs, .needs_logit = true};
+    for (int32_t searches = 0; searches <= NT_SEARCHES; searches++) {
+        nt_sharding widest = {.count_halves = 2, .weighs = searches > 0, .needs_logit = true};
+        memcpy(widest.pivots, shard->pivots, (size_t)searches * sizeof *widest.pivots);
         for (int32_t round = NT_OFFER; round <= NT_REPORT; round++) {
             const int32_t length =
                 nt_message_length(&widest, (nt_round_name)round, NT_LONGEST_OFFER);
@@ -68,13 +68,15 @@ nextok_error nt_plan_shard(const nextok_config *config, nt_shard *shard, nt_colu
     if (!given->all_gather) {
         return NT_REFUSE("the shard's all_gather is NULL, but is required");
     }
-    if (given->collectives != 1 && given->collectives != 2 && given->collectives != 4) {
-        return NT_REFUSE("collectives is %" PRId64 ", but must be 1, 2 or 4", given->collectives);
-    }
+    NT_TRY(nt_check_range("collectives", given->collectives, 1, NT_SETTLE_K));
     NT_TRY(nt_check_range("max_rows", given->max_rows, 0, MAX_SHARD_ROWS));
     given->max_rows = given->max_rows ? given->max_rows : NT_MIN(4 * config->slots, MAX_SHARD_ROWS);
     if (config->backend && strcmp(config->backend, "reference") == 0) {
         return NT_REFUSE("backend is \"reference\", but that takes whole rows, not shards");
+    }
+    for (int32_t search = 0; search < NT_SEARCHES; search++) {
+        shard->pivots[search] =
+            nt_pivots_needed((nt_search)search, (int32_t)config->vocab_size, given->ranks);
     }
     /* A range that makes no sense is refused in nt_join_ranks, so that every rank hears of it. */
     const int64_t stop = NT_MIN(given->stop, config->vocab_size);
@@ -259,16 +261,8 @@ static uint32_t plan_rounds(const nt_shard *shard, const nt_job *job) {
     /* A greedy request is taken on with any cuts, and only a process call makes them. */
     const bool finds_ends =
         cuts && nt_needs_kept_set(form) && (collectives > 1 || form.task == NT_PROCESS);
-    uint32_t rounds = 1U << NT_OFFER;
-    if (finds_ends || (cuts && collectives > 1)) {
-        rounds |= 1U << NT_WEIGH;
-    }
-    if (finds_ends || (cuts && collectives > 2)) {
-        rounds |= 1U << NT_THIRD_COUNT | 1U << NT_LAST_COUNT;
-    }
-    if (finds_ends) {
-        rounds |= (2U << NT_LAST_MASS) - (1U << NT_FIRST_MASS);
-    }
+    const int64_t last = finds_ends ? NT_SETTLE_P : cuts ? collectives : NT_OFFER;
+    const uint32_t rounds = (2U << last) - (1U << NT_OFFER);
     const bool reports =
         form.wants_logprobs || nt_given(&job->outputs.kept_count) || nt_wants_probabilities(form);
     return rounds | (uint32_t)reports << NT_REPORT;
@@ -299,8 +293,9 @@ static void shard_job(const nextok_sampler *sampler, nt_job *job, int32_t rows, 
         .rows = rows,
         .rank = shard->given.rank,
         .count_halves = shard->count_halves,
+        .pivots = {rounds >> NT_SETTLE_K & 1U ? shard->pivots[NT_END_OF_K] : 0,
+                   rounds >> NT_SETTLE_P & 1U ? shard->pivots[NT_END_OF_P] : 0},
         .weighs = rounds >> NT_WEIGH & 1U,
-        .selects = rounds >> NT_LAST_COUNT & 1U,
         .needs_logit =
             job->form.wants_logprobs && job->form.logprobs_mode <= NEXTOK_LOGPROBS_MASKED,
     };

@@ -2,6 +2,7 @@
 #ifndef NT_CORE_BASE_H
 #define NT_CORE_BASE_H
 
+#include <assert.h>
 #include <float.h>
 #include <math.h>
 #include <stdbool.h>

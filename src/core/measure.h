@@ -74,16 +74,25 @@ NT_INLINE uint64_t nt_measure_of(nt_measure measure, float value) {
     return nt_round(nt_real_measure(measure, value));
 }
 
+/* Masses are rounded, so a token can outweigh one that ranks before it. This is twice what that can
+ * add to a sum of masses, or take from it. */
+NT_INLINE uint64_t nt_mass_wobble(uint64_t sum) {
+    return sum >> 20;
+}
+
+/* The value of a token that is 2^bits times less likely than the first. */
+NT_INLINE double nt_mass_floor(nt_measure mass, float bits) {
+    return (double)mass.top - (double)(2.0F * bits / mass.factor);
+}
+
 /* The part of the window outside which every token's measure is 0. */
 NT_INLINE nt_window nt_weighty_window(nt_window window, nt_measure measure) {
     if (measure.kind == NT_COUNT || nt_is_gap(measure)) {
         return window;
     }
-    const double top = (double)measure.top;
-    return nt_window_at_least(window,
-                              measure.kind == NT_LINEAR_MASS
-                                  ? top * 0x1p-42
-                                  : top - (double)(2.0F * NT_WEIGHTLESS_BITS / measure.factor));
+    return nt_window_at_least(window, measure.kind == NT_LINEAR_MASS
+                                          ? (double)measure.top * 0x1p-42
+                                          : nt_mass_floor(measure, NT_WEIGHTLESS_BITS));
 }
 
 /* Top-p keeps a token if the mass before it is below this. It never falls as `total` grows. */

@@ -6,17 +6,18 @@
 
 #include "core/base.h"
 
-/* The rounds, in order. A call has the first, and those of the others that it may need. */
+/* The rounds, in order. A draw takes the first 1, 2 or 3, as the sampler's `collectives` says. */
 typedef enum nt_round_name {
     NT_NO_ROUND,
-    NT_OFFER, /* each rank's leading tokens or its records, and top-k's first digit */
-    NT_WEIGH, /* what ranks before each record, and top-k's second digit */
-    NT_THIRD_COUNT,
-    NT_LAST_COUNT,
-    NT_FIRST_MASS, /* the four digits of top-p's last value, for a call that needs the kept set */
-    NT_LAST_MASS = NT_FIRST_MASS + 3,
-    NT_REPORT /* sums for the logprobs */
+    NT_OFFER,    /* each rank's leading tokens or its records */
+    NT_WEIGH,    /* what ranks before each record */
+    NT_SETTLE_K, /* the tokens among which top-k ends */
+    NT_SETTLE_P, /* and top-p, for a call that needs the kept set */
+    NT_REPORT    /* sums for the logprobs */
 } nt_round_name;
+
+/* A search takes three rounds, the last of which settles it. */
+typedef enum nt_search { NT_END_OF_K, NT_END_OF_P, NT_SEARCHES } nt_search;
 
 /* Messages are made of 16-bit halves, in which their lengths and offsets are counted. */
 typedef uint16_t nt_half;
@@ -32,9 +33,9 @@ typedef struct nt_sharding {
     int32_t inbox_length;
     int32_t outbox_length;
     int32_t count_halves; /* of a count or a column: 1 if every shard is narrow enough, else 2 */
-    bool weighs;          /* the call has NT_WEIGH */
-    bool selects;         /* and the rounds of counts */
-    bool needs_logit;     /* its logprobs need the drawn token's logit, which one rank has */
+    int32_t pivots[NT_SEARCHES]; /* the most in a sketch; 0 if the call has no such search */
+    bool weighs;                 /* the call has NT_WEIGH */
+    bool needs_logit;            /* its logprobs need the drawn token's logit, which one rank has */
 } nt_sharding;
 
 #endif

@@ -1,57 +1,9 @@
-/* The rounds that decide a row's token, and its kept set where the call needs that. */
+/* The rounds that decide a row's token: from the ranks' leading tokens, or from their records. */
 #ifndef NT_SHARD_DRAW_H
 #define NT_SHARD_DRAW_H
 
-#include "shard/search.h"
-#include "step/step.h"
-
-NT_INLINE const nt_rules *nt_rules_of(const nt_part *part) {
-    return &part->work->row.state.rules;
-}
-
-NT_INLINE nt_needs nt_part_needs(const nt_part *part) {
-    return nt_needs_of(part->job->form, &nt_rules_of(part)->sampling);
-}
-
-/* How many leading tokens decide the row, or 0 if its records do. */
-NT_INLINE int32_t nt_leaders_needed(const nt_part *part) {
-    const nt_needs needs = nt_part_needs(part);
-    return needs.shapes || needs.cuts ? nt_offered_count(nt_rules_of(part)) : needs.only_first;
-}
-
-/* The next four serve a row that is decided by records. */
-NT_INLINE bool nt_cuts_by(const nt_part *part, uint32_t cut) {
-    return nt_plan_has(nt_part_needs(part).cuts, cut);
-}
-
-NT_INLINE nt_window nt_min_p_window(const nt_part *part, nt_key first) {
-    const nt_window live = nt_live_window(&part->work->row);
-    return nt_cuts_by(part, NT_MIN_P)
-               ? nt_window_at_least(
-                     live, nt_min_p_floor(&nt_rules_of(part)->sampling, false, nt_key_value(first)))
-               : live;
-}
-
-/* What top-k counts in, and what top-p weighs unless it follows top-k. */
-NT_INLINE nt_window nt_uncut_window(const nt_part *part) {
-    return NT_PLAN_STEP(nt_part_needs(part).cuts) == NT_MIN_P
-               ? nt_min_p_window(part, part->findings.first)
-               : nt_live_window(&part->work->row);
-}
-
-NT_INLINE nt_measure nt_cut_mass(const nt_part *part) {
-    return nt_mass_measure(false, nt_key_value(part->findings.first),
-                           nt_rules_of(part)->sampling.cut_temperature);
-}
-
-/* Top-k's end is looked for among all live tokens, since the first digit is due before min-p's
- * floor is known. If it lies below that floor, top-k cuts nothing. */
-NT_INLINE nt_search nt_top_k_search(const nt_part *part) {
-    const nt_needs needs = nt_part_needs(part);
-    const bool needed = !nt_leaders_needed(part) && nt_cuts_by(part, NT_TOP_K) &&
-                        (needs.exact || nt_top_p_follows_k(needs.cuts));
-    return nt_search_for(needed ? (uint64_t)nt_rules_of(part)->sampling.top_k : 0);
-}
+#include "shard/message.h"
+#include "shard/request.h"
 
 /* ---- NT_OFFER ---- */
 
@@ -94,10 +46,6 @@ NT_OUTLINE void nt_write_offer(nt_part *part) {
     if (first && !nt_stops_at_edits(part->job->form)) {
         const int32_t leaders = nt_leaders_needed(part);
         count = leaders ? nt_put_leaders(part, live, leaders) : nt_put_records(part, first);
-    }
-    part->findings.search = nt_top_k_search(part);
-    if (part->findings.search.goal) {
-        nt_put_digit(part, live, nt_count_measure());
     }
     nt_put_header(part, first, early << NT_EARLY_SHIFT | late << NT_LATE_SHIFT, count);
 }
@@ -154,7 +102,7 @@ NT_OUTLINE void nt_merge_records(nt_part *part) {
     findings->kept = nt_min_p_window(part, findings->first);
     if (!nt_part_needs(part).draws) {
         findings->chosen = findings->first;
-    } else if (!nt_cuts_by(part, NT_TOP_K) && !nt_cuts_by(part, NT_TOP_P)) {
+    } else if (!nt_awaits(part, NT_TOP_K) && !nt_awaits(part, NT_TOP_P)) {
         findings->chosen = nt_next_record(part, findings->kept.low);
     } else {
         for (nt_key key = nt_next_record(part, findings->kept.low);
@@ -205,6 +153,8 @@ NT_OUTLINE void nt_read_offer(nt_part *part) {
     findings->status = nt_agree_on_status(part);
     findings->kept = nt_live_window(&part->work->row);
     findings->temperature = nt_rules_of(part)->sampling.temperature;
+    findings->count =
+        nt_awaits(part, NT_TOP_K) ? (uint32_t)nt_rules_of(part)->sampling.top_k : UINT32_MAX;
     if (!findings->first || findings->status == NEXTOK_STATUS_BAD_SLOT) {
         findings->first = 0;
         return;
@@ -222,113 +172,70 @@ NT_OUTLINE void nt_read_offer(nt_part *part) {
     } else if (findings->chosen && sharding->needs_logit) {
         nt_note_record(part, findings->chosen);
     }
-    findings->search = nt_top_k_search(part);
-    if (findings->search.goal) {
-        nt_get_digit(part);
-    }
     nt_team_sync();
 }
 
 /* ---- NT_WEIGH ---- */
 
-NT_INLINE bool nt_awaits_top_p(const nt_part *part) {
-    return !nt_leaders_needed(part) && nt_cuts_by(part, NT_TOP_P);
+NT_INLINE void nt_put_weighed(const nt_part *part, nt_weighed field, int32_t record,
+                              uint64_t value) {
+    const nt_sharding *sharding = nt_sharding_of(part);
+    nt_put_once(part, nt_weighed_at(sharding, field, record), nt_weighed_halves(sharding, field),
+                value);
+}
+
+NT_INLINE uint64_t nt_get_weighed(const nt_part *part, nt_weighed field, int32_t record) {
+    const nt_sharding *sharding = nt_sharding_of(part);
+    return nt_get_sum(part, nt_weighed_at(sharding, field, record),
+                      nt_weighed_halves(sharding, field));
 }
 
 NT_OUTLINE void nt_write_weighing(nt_part *part) {
-    const nt_sharding *sharding = nt_sharding_of(part);
-    const bool weighs = nt_awaits_top_p(part);
-    const bool counts = !part->findings.chosen && nt_cuts_by(part, NT_TOP_K);
+    const bool has_top_p = nt_awaits(part, NT_TOP_P);
+    const bool weighs = has_top_p && !nt_part_needs(part).exact;
+    const bool counts = nt_awaits(part, NT_TOP_K) || (has_top_p && !weighs);
     const nt_measure mass = nt_cut_mass(part);
     nt_put_once(part, 0, NT_LONG_HALVES,
-                weighs ? nt_part_sum(part, nt_uncut_window(part), mass) : 0);
+                has_top_p && !nt_awaits_mass_of_k(part)
+                    ? nt_part_sum(part, nt_uncut_window(part), mass)
+                    : 0);
     for (int32_t i = 0; i < part->findings.records; i++) {
         const nt_key key = part->progress->records[i];
         const nt_window before = nt_window_before(nt_live_window(&part->work->row), key);
         const bool leads = key == part->findings.first;
-        const int32_t at = nt_weighing_at(sharding, i);
-        nt_put_once(part, at, NT_LONG_HALVES,
-                    weighs && !leads ? nt_part_sum(part, before, mass) : 0);
-        nt_put_once(part, at + NT_LONG_HALVES, sharding->count_halves,
-                    counts && !leads ? nt_part_sum(part, before, nt_count_measure()) : 0);
-        if (sharding->needs_logit) { /* all but its owner send 0, so that the sum is the logit */
-            const bool owns = nt_owns(nt_own(part), nt_key_token(key));
-            nt_put_once(part, at + NT_LONG_HALVES + sharding->count_halves, NT_WORD_HALVES,
-                        owns ? nt_float_bits(nt_own_logit(part, nt_key_token(key))) : 0);
-        }
+        nt_put_weighed(part, NT_MASS_BEFORE, i,
+                       weighs && !leads ? nt_part_sum(part, before, mass) : 0);
+        nt_put_weighed(part, NT_COUNT_BEFORE, i,
+                       counts && !leads ? nt_part_sum(part, before, nt_count_measure()) : 0);
+        /* All but its owner send 0, so that the sum is the logit. */
+        const bool owns = nt_owns(nt_own(part), nt_key_token(key));
+        nt_put_weighed(part, NT_RECORD_LOGIT, i,
+                       owns ? nt_float_bits(nt_own_logit(part, nt_key_token(key))) : 0);
     }
 }
 
 NT_OUTLINE void nt_read_weighing(nt_part *part) {
-    const nt_sharding *sharding = nt_sharding_of(part);
-    const int32_t ranks = nt_ranks(part);
-    const uint64_t top_k = (uint64_t)nt_rules_of(part)->sampling.top_k;
-    part->findings.total = nt_get_sum(part, ranks, 0, NT_LONG_HALVES);
+    nt_progress *progress = part->progress;
+    part->findings.total = nt_get_sum(part, 0, NT_LONG_HALVES);
     NT_TEAM_FOR(i, part->findings.records) {
-        const int32_t at = nt_weighing_at(sharding, i);
-        const uint64_t count = nt_get_sum(part, ranks, at + NT_LONG_HALVES, sharding->count_halves);
-        part->progress->mass_before[i] =
-            top_k && count >= top_k ? UINT64_MAX : nt_get_sum(part, ranks, at, NT_LONG_HALVES);
-        part->progress->logits[i] = nt_bits_float(
-            (uint32_t)nt_get_sum(part, sharding->needs_logit ? ranks : 0,
-                                 at + NT_LONG_HALVES + sharding->count_halves, NT_WORD_HALVES));
+        progress->mass_before[i] = nt_get_weighed(part, NT_MASS_BEFORE, i);
+        progress->count_before[i] = (uint32_t)nt_get_weighed(part, NT_COUNT_BEFORE, i);
+        progress->logits[i] = nt_bits_float((uint32_t)nt_get_weighed(part, NT_RECORD_LOGIT, i));
     }
     nt_team_sync();
 }
 
-NT_INLINE uint64_t nt_top_p_goal(const nt_part *part) {
-    return nt_nucleus_mass(nt_rules_of(part)->sampling.top_p, part->findings.total);
-}
-
-/* The token is the best record that the cuts keep. Top-p's total is known. */
+/* The token is the best record that the cuts keep. What was not weighed is 0, and so passes. */
 NT_INLINE void nt_choose_record(nt_part *part) {
-    const uint64_t goal = nt_awaits_top_p(part) ? nt_top_p_goal(part) : 1;
-    for (int32_t i = 0; i < part->findings.records; i++) {
-        if (part->progress->mass_before[i] < goal) {
-            part->findings.chosen = part->progress->records[i];
-            part->findings.logit = part->progress->logits[i];
+    const nt_progress *progress = part->progress;
+    nt_findings *findings = &part->findings;
+    const uint64_t goal = nt_awaits(part, NT_TOP_P) ? nt_top_p_goal(part) : 1;
+    for (int32_t i = 0; i < findings->records; i++) {
+        if (progress->count_before[i] < findings->count && progress->mass_before[i] < goal) {
+            findings->chosen = progress->records[i];
+            findings->logit = progress->logits[i];
             return;
         }
-    }
-}
-
-/* ---- The ends of top-k and top-p ---- */
-
-/* For NT_LAST_COUNT: the mass of the values above those that are still in question. */
-NT_INLINE void nt_put_mass_above(nt_part *part) {
-    const nt_window above =
-        nt_window_before(nt_uncut_window(part), nt_order_key(part->findings.search.high, 0));
-    nt_put_once(part, 0, NT_LONG_HALVES,
-                nt_awaits_top_p(part) ? nt_part_sum(part, above, nt_cut_mass(part)) : 0);
-}
-
-/* Each of the last digit's buckets is one value, so their counts give their mass. */
-NT_INLINE uint64_t nt_mass_of_top_k(const nt_part *part, int32_t bucket) {
-    const nt_search search = part->findings.search;
-    uint64_t mine = 0;
-    uint64_t mass = 0;
-    NT_TEAM_FOR(i, bucket + 1) {
-        const uint64_t count = i < bucket ? part->work->list.keys[i] : search.goal;
-        const float value = nt_order_value(search.high + (uint32_t)(bucket - i));
-        mine += count ? count * nt_measure_of(nt_cut_mass(part), value) : 0;
-    }
-    nt_team_prefix(mine, &mass);
-    return mass + nt_get_sum(part, nt_ranks(part), 0, NT_LONG_HALVES);
-}
-
-NT_OUTLINE void nt_finish_top_k(nt_part *part, int32_t bucket) {
-    nt_findings *findings = &part->findings;
-    const nt_needs needs = nt_part_needs(part);
-    if (nt_order_key(findings->search.high, 0) < nt_uncut_window(part).low) {
-        return;
-    }
-    if (nt_top_p_follows_k(needs.cuts)) {
-        findings->total = nt_mass_of_top_k(part, bucket);
-    }
-    if (needs.exact) {
-        const nt_key low =
-            nt_end_search(part, bucket, nt_live_window(&part->work->row), nt_count_measure());
-        findings->kept = nt_window_down_to(findings->kept, low);
     }
 }
 

@@ -40,10 +40,10 @@ NT_INLINE uint64_t nt_get(const nt_part *part, int32_t rank, int32_t at, int32_t
     return value;
 }
 
-/* One thread's sum of a field over the first `ranks` ranks. */
-NT_OUTLINE uint64_t nt_get_sum(const nt_part *part, int32_t ranks, int32_t at, int32_t halves) {
+/* One thread's sum of a field over the ranks. */
+NT_OUTLINE uint64_t nt_get_sum(const nt_part *part, int32_t at, int32_t halves) {
     uint64_t sum = 0;
-    for (int32_t rank = 0; rank < ranks; rank++) {
+    for (int32_t rank = 0; rank < nt_ranks(part); rank++) {
         sum += nt_get(part, rank, at, halves);
     }
     return sum;

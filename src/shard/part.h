@@ -147,27 +147,50 @@ NT_INLINE void nt_list_insert(nt_list *list, int32_t count, nt_key key) {
     nt_team_sync();
 }
 
-/* Lists the window's first `most` tokens, or all if it has fewer, and returns how many. */
-NT_OUTLINE int32_t nt_part_list(nt_part *part, nt_window window, int32_t most) {
+/* Gives global ids to the `count` tokens of the body that are listed, and adds the head's tokens in
+ * the window. Returns how many are then listed, which is at most `most`. */
+NT_OUTLINE int32_t nt_add_head(const nt_part *part, nt_window window, int32_t count, int32_t most) {
     nt_list *list = &part->work->list;
-    int32_t count = 0;
-    nt_ensure_open(part);
-    if (nt_has_body(part) && most > 1) {
-        const nt_kept all = {nt_body_window(part, window), 0, part->view, 0};
-        count = nt_keep_count(part->work, all, most).listed;
-        nt_team_sync();
-        NT_TEAM_FOR(i, count) {
-            list->keys[i] = nt_global_key(part, list->keys[i]);
-        }
-        nt_team_sync();
+    nt_team_sync();
+    NT_TEAM_FOR(i, count) {
+        list->keys[i] = nt_global_key(part, list->keys[i]);
     }
-    for (nt_key key = most > 1 ? nt_head_first(part, window) : nt_part_first(part, window);
+    nt_team_sync();
+    for (nt_key key = nt_head_first(part, window);
          key && (count < most || key > list->keys[most - 1]); key = nt_head_first(part, window)) {
         count = NT_MIN(count + 1, most);
         nt_list_insert(list, count, key);
         window.high = key - 1;
     }
     return count;
+}
+
+/* The body's first `count` tokens in the window, with local ids. */
+NT_INLINE nt_kept nt_body_leaders(const nt_part *part, nt_window window, int32_t count) {
+    const nt_kept all = {nt_body_window(part, window), 0, part->view, 0};
+    return nt_keep_count(part->work, all, count);
+}
+
+/* Lists the window's first `most` tokens, or all if it has fewer, and returns how many. */
+NT_OUTLINE int32_t nt_part_list(nt_part *part, nt_window window, int32_t most) {
+    nt_ensure_open(part);
+    if (most == 1) { /* which takes no list from the back end */
+        const nt_key first = nt_part_first(part, window);
+        nt_list_insert(&part->work->list, 1, first);
+        return first != 0;
+    }
+    const int32_t count = nt_has_body(part) ? nt_body_leaders(part, window, most).listed : 0;
+    return nt_add_head(part, window, count, most);
+}
+
+/* As nt_gather. */
+NT_OUTLINE int32_t nt_part_gather(nt_part *part, nt_window window) {
+    const int32_t of_head = (int32_t)nt_head_sum(part, window, nt_count_measure());
+    const int32_t of_body =
+        nt_has_body(part) ? nt_gather(part->work, part->view, nt_body_window(part, window)) : 0;
+    return of_body > NT_LIST_CAPACITY - of_head
+               ? NT_LIST_CAPACITY + 1
+               : nt_add_head(part, window, of_body, NT_LIST_CAPACITY);
 }
 
 /* ---- Races ---- */

@@ -43,7 +43,7 @@ NT_INLINE int32_t nt_collectives_needed(const nt_rules *rules) {
         sampling->cuts == NT_MIN_P) {
         return 1;
     }
-    return nt_top_p_follows_k(sampling->cuts) ? 4 : 2;
+    return nt_top_p_follows_k(sampling->cuts) ? 3 : 2;
 }
 
 NT_INLINE bool nt_wants_probabilities(nt_form form) {
@@ -90,62 +90,119 @@ NT_INLINE int32_t nt_entry_at(const nt_sharding *sharding, nt_round_name round, 
                     (nt_entries_have_logits(sharding, round) ? NT_WORD_HALVES : 0));
 }
 
-/* NT_WEIGH has the total mass, and for each record the mass and the count before it, and its logit.
- */
-NT_INLINE int32_t nt_weighing_at(const nt_sharding *sharding, int32_t record) {
-    return NT_LONG_HALVES + record * (NT_LONG_HALVES + sharding->count_halves +
-                                      (sharding->needs_logit ? NT_WORD_HALVES : 0));
+/* NT_WEIGH has the total mass, and these for each record. A call that finds top-p's end needs no
+ * masses, since it learns how many tokens are kept. */
+typedef enum nt_weighed { NT_COUNT_BEFORE, NT_MASS_BEFORE, NT_RECORD_LOGIT } nt_weighed;
+
+NT_INLINE int32_t nt_weighed_halves(const nt_sharding *sharding, nt_weighed field) {
+    if (field == NT_COUNT_BEFORE) {
+        return sharding->count_halves;
+    }
+    if (field == NT_MASS_BEFORE) {
+        return sharding->pivots[NT_END_OF_P] ? 0 : NT_LONG_HALVES;
+    }
+    return sharding->needs_logit ? NT_WORD_HALVES : 0;
 }
 
-/* A radix selection finds a value's 32 bits in four rounds, from a histogram at each message's end.
- */
-NT_INLINE int32_t nt_digit_bits(nt_round_name round) {
-    return round == NT_OFFER ? 9 : round == NT_LAST_COUNT ? 7 : 8;
+NT_INLINE int32_t nt_weighed_at(const nt_sharding *sharding, nt_weighed field, int32_t record) {
+    int32_t at = NT_LONG_HALVES + record * nt_weighed_halves(sharding, field);
+    for (int32_t earlier = 0; earlier < (int32_t)field; earlier++) {
+        at += NT_MOST_RECORDS * nt_weighed_halves(sharding, (nt_weighed)earlier);
+    }
+    return at;
 }
 
-NT_INLINE int32_t nt_bucket_halves(const nt_sharding *sharding, nt_round_name round) {
-    return round >= NT_FIRST_MASS ? NT_LONG_HALVES : sharding->count_halves;
+/* A sketch has the mass up to its span's end, the span's two ends, and its pivots. */
+enum { NT_AT_THROUGH = 0, NT_AT_SPAN = NT_AT_THROUGH + NT_LONG_HALVES };
+
+NT_INLINE int32_t nt_pivot_at(const nt_sharding *sharding, int32_t pivot) {
+    return NT_AT_SPAN + 2 * sharding->count_halves + pivot * NT_WORD_HALVES;
 }
 
-NT_INLINE int32_t nt_histogram_halves(const nt_sharding *sharding, nt_round_name round) {
-    return sharding->selects ? nt_bucket_halves(sharding, round) << nt_digit_bits(round) : 0;
+/* As many as fit into NT_OFFER, which is made for leaders, beside the records. */
+#define NT_OFFERED_PIVOTS 309
+
+NT_INLINE int32_t nt_most_pivots(const nt_sharding *sharding, nt_round_name round,
+                                 nt_search search) {
+    const bool goes_on =
+        search == NT_END_OF_K ? round <= NT_SETTLE_K : round >= NT_WEIGH && round <= NT_SETTLE_P;
+    const int32_t pivots = goes_on ? sharding->pivots[search] : 0;
+    return pivots && round == NT_OFFER ? NT_OFFERED_PIVOTS : pivots;
+}
+
+/* Sketches follow all else. That of NT_SEARCHES would begin where they end. */
+NT_INLINE int32_t nt_sketch_at(const nt_sharding *sharding, nt_round_name round, nt_search search) {
+    int32_t at = round == NT_OFFER   ? nt_entry_at(sharding, round, NT_MOST_RECORDS)
+                 : round == NT_WEIGH ? nt_weighed_at(sharding, NT_RECORD_LOGIT, NT_MOST_RECORDS)
+                                     : 0;
+    for (int32_t earlier = 0; earlier < (int32_t)search; earlier++) {
+        const int32_t pivots = nt_most_pivots(sharding, round, (nt_search)earlier);
+        at += pivots ? nt_pivot_at(sharding, pivots) : 0;
+    }
+    return at;
 }
 
 /* `listed` is the most entries that NT_OFFER or NT_REPORT has to hold. */
 NT_INLINE int32_t nt_message_length(const nt_sharding *sharding, nt_round_name round,
                                     int32_t listed) {
-    const int32_t histogram = nt_histogram_halves(sharding, round);
+    const int32_t sketched = nt_sketch_at(sharding, round, NT_SEARCHES);
     if (round == NT_OFFER) {
-        const int32_t raced =
-            listed ? nt_entry_at(sharding, round, NT_MOST_RECORDS) + histogram : 0;
-        return NT_MAX(nt_entry_at(sharding, round, listed), raced);
+        return NT_MAX(nt_entry_at(sharding, round, listed), listed ? sketched : 0);
     }
-    if (round == NT_WEIGH) {
-        return nt_weighing_at(sharding, NT_MOST_RECORDS) + histogram;
+    return round == NT_REPORT ? nt_entry_at(sharding, round, listed) + NT_SUMS_HALVES : sketched;
+}
+
+/* ---- How many pivots ---- */
+
+/* The most that any vocabulary needs. In a last round all ranks together have no more tokens in
+ * question than that, and one each. */
+#define NT_MOST_PIVOTS 448
+#define NT_MOST_SETTLED (NT_MOST_PIVOTS + NEXTOK_MAX_RANKS)
+
+/* The most tokens that stay in question after sketches of `tokens`. Each rank's sketch may misplace
+ * a stride of them, which all add up to tokens / pivots. A count is that uncertain, a mass twice,
+ * and a span is rounded out to whole segments. The last term of a mass is nt_mass_wobble's. */
+NT_INLINE int32_t nt_left_in_question(nt_search search, int32_t tokens, int32_t pivots,
+                                      int32_t ranks) {
+    const int32_t misplaced = tokens / pivots;
+    return ranks + (search == NT_END_OF_K ? 2 * misplaced : 3 * misplaced + (tokens >> 18) + 1);
+}
+
+/* The fewest with which no rank has more tokens than pivots in a search's last round. */
+NT_INLINE int32_t nt_pivots_needed(nt_search search, int32_t vocab, int32_t ranks) {
+    const int32_t of_k = nt_left_in_question(NT_END_OF_K, vocab, NT_OFFERED_PIVOTS, ranks);
+    for (int32_t pivots = 1;; pivots++) {
+        /* While top-p's goal is provisional, what is in question for top-k may be so for it too. */
+        const int32_t second =
+            of_k + (search == NT_END_OF_P ? nt_left_in_question(search, vocab, pivots, ranks) : 0);
+        if (nt_left_in_question(search, second, pivots, 1) <= pivots) {
+            return pivots;
+        }
     }
-    if (round == NT_REPORT) {
-        return nt_entry_at(sharding, round, listed) + NT_SUMS_HALVES;
-    }
-    return histogram + (round == NT_LAST_COUNT ? NT_LONG_HALVES : 0); /* the mass above the range */
 }
 
 /* ---- What a row keeps between rounds ---- */
 
-/* A radix selection. The value that it looks for is among the 2^bits from `high` down. */
-typedef struct nt_search {
-    uint64_t goal; /* how much of their measure it takes to reach it; 0: there is no search */
-    uint32_t high; /* as nt_order gives it */
-    int32_t bits;
-} nt_search;
+/* The positions [begin, end) in the ranking of one rank's live tokens. */
+typedef struct nt_span {
+    int32_t begin, end;
+} nt_span;
 
-/* Every thread has a copy. All ranks have the same, but that an end of `kept` inside a run of equal
- * values is only right for the rank's own tokens. */
+/* Some of a rank's tokens, by their keys and by their positions. */
+typedef struct nt_stretch {
+    nt_window window;
+    nt_span span;
+} nt_stretch;
+
+/* Every thread has a copy. All ranks have the same, but that `in_question` and the end of `kept`
+ * are about the rank's own tokens. */
 typedef struct nt_findings {
     nt_key first; /* of those kept; 0 if nothing can be drawn */
     nt_key chosen;
     nt_window kept;
-    nt_search search;
+    nt_stretch in_question[NT_SEARCHES];
     uint64_t total; /* that top-p takes its share of */
+    uint32_t count; /* that the cuts keep at most */
     nt_view view;
     uint32_t status;
     int32_t records;
@@ -156,10 +213,12 @@ typedef struct nt_findings {
 
 typedef struct nt_progress {
     nt_findings findings;
-    nt_key records[NT_MOST_RECORDS];       /* from the best score on, which is the lowest key */
-    uint64_t mass_before[NT_MOST_RECORDS]; /* UINT64_MAX if top-k drops the record */
+    nt_key records[NT_MOST_RECORDS]; /* from the best score on, which is the lowest key */
+    uint64_t mass_before[NT_MOST_RECORDS];
+    uint32_t count_before[NT_MOST_RECORDS];
     float logits[NT_MOST_RECORDS];
-    nt_key head[NT_ROW_ALIGNMENT]; /* see shard/part.h */
+    nt_key pivots[NT_SEARCHES][NT_MOST_PIVOTS]; /* of the rank's last sketches */
+    nt_key head[NT_ROW_ALIGNMENT];              /* see shard/part.h */
 } nt_progress;
 
 #endif

@@ -115,7 +115,7 @@ NT_OUTLINE void nt_output_logprobs(nt_part *part, nt_at result) {
                     value > -INFINITY ? nt_logprob(softmax, value) : -INFINITY);
         nt_put_integer(&outputs->rank, result, 0, (int32_t)sums.before + 1);
         nt_put_real(&outputs->entropy, result, 0,
-                    nt_entropy(softmax, (uint64_t)NT_MIN(sums.moment, 0x1p63)));
+                    nt_entropy(softmax, (uint64_t)fmin(fmax(sums.moment, 0.0), 0x1p63)));
     }
 }
 
@@ -147,7 +147,7 @@ NT_OUTLINE void nt_output_values(nt_part *part, nt_at result) {
                               nt_wants_probabilities(form)};
     if (rendering.probabilities) {
         const int32_t at = nt_sharding_of(part)->inbox_length - NT_SUMS_HALVES + NT_AT_MASS;
-        rendering.softmax.total = (float)nt_get_sum(part, nt_ranks(part), at, NT_LONG_HALVES);
+        rendering.softmax.total = (float)nt_get_sum(part, at, NT_LONG_HALVES);
     }
     char *values = nt_entry(column, result);
     nt_ensure_open(part);
@@ -174,7 +174,7 @@ NT_INLINE void nt_write_outputs(nt_part *part, nt_at result) {
     if (nt_given(&job->outputs.kept_count) && nt_team_leader()) {
         const int32_t at = job->sharding.inbox_length - NT_SUMS_HALVES + NT_AT_KEPT;
         nt_put_integer(&job->outputs.kept_count, result, 0,
-                       (int32_t)nt_get_sum(part, nt_ranks(part), at, NT_WORD_HALVES));
+                       (int32_t)nt_get_sum(part, at, NT_WORD_HALVES));
     }
     if (job->form.wants_logprobs) {
         nt_output_logprobs(part, result);

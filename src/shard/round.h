@@ -4,37 +4,36 @@
 #define NT_SHARD_ROUND_H
 
 #include "shard/draw.h"
+#include "shard/ends.h"
 #include "shard/report.h"
 
-/* Top-p's end is looked for within what is kept so far. If it lies beyond, top-p cuts no more. */
-NT_INLINE void nt_read_digit(nt_part *part, nt_round_name round) {
-    nt_findings *findings = &part->findings;
-    const int32_t bucket = findings->search.goal ? nt_get_digit(part) : -1;
-    if (bucket >= 0 && round == NT_LAST_COUNT) {
-        nt_finish_top_k(part, bucket);
-    } else if (bucket >= 0 && round == NT_LAST_MASS) {
-        findings->kept = nt_window_down_to(
-            findings->kept, nt_end_search(part, bucket, findings->kept, nt_cut_mass(part)));
+/* The round after which a call knows what the cuts keep of the records. */
+NT_INLINE nt_round_name nt_deciding_round(const nt_sharding *sharding) {
+    if (sharding->pivots[NT_END_OF_P]) {
+        return NT_SETTLE_P;
     }
+    return sharding->pivots[NT_END_OF_K] ? NT_SETTLE_K : NT_WEIGH;
 }
 
 NT_OUTLINE void nt_read_round(nt_part *part, nt_round_name round) {
+    nt_findings *findings = &part->findings;
     if (round == NT_OFFER) {
         nt_read_offer(part);
-        return;
+    } else {
+        *findings = part->progress->findings;
     }
-    part->findings = part->progress->findings;
-    if (!part->findings.first || round == NT_REPORT) {
+    if (!findings->first || round == NT_REPORT) {
         return;
     }
     if (round == NT_WEIGH) {
         nt_read_weighing(part);
     }
-    nt_read_digit(part, round);
-    if (round == (nt_sharding_of(part)->selects ? NT_LAST_COUNT : NT_WEIGH)) {
+    nt_read_sketches(part, round);
+    if (!findings->count) { /* a search has failed */
+        findings->first = 0;
+        findings->chosen = 0;
+    } else if (round == nt_deciding_round(nt_sharding_of(part))) {
         nt_choose_record(part);
-        const bool finds_end = nt_part_needs(part).exact && nt_awaits_top_p(part);
-        part->findings.search = nt_search_for(finds_end ? nt_top_p_goal(part) : 0);
     }
 }
 
@@ -45,17 +44,12 @@ NT_OUTLINE void nt_write_round(nt_part *part, nt_round_name round) {
         }
         return;
     }
-    if (round == NT_WEIGH) {
+    if (round == NT_OFFER) {
+        nt_write_offer(part);
+    } else if (round == NT_WEIGH) {
         nt_write_weighing(part);
     }
-    if (part->findings.search.goal && round >= NT_FIRST_MASS) {
-        nt_put_digit(part, part->findings.kept, nt_cut_mass(part));
-    } else if (part->findings.search.goal) {
-        nt_put_digit(part, nt_live_window(&part->work->row), nt_count_measure());
-        if (round == NT_LAST_COUNT) {
-            nt_put_mass_above(part);
-        }
-    }
+    nt_write_sketches(part, round);
 }
 
 NT_INLINE void nt_begin_part(nt_part *part, nt_work *work, const nt_job *job) {
@@ -124,7 +118,7 @@ NT_INLINE void nt_run_part(nt_work *work, const nt_job *job) {
         nt_put_once(&part, NT_AT_CHECK, NT_WORD_HALVES,
                     work->row.runs ? nt_row_check(&work->row) : 0);
         if (work->row.runs) {
-            nt_write_offer(&part);
+            nt_write_round(&part, NT_OFFER);
         }
     } else if (work->row.runs) {
         nt_read_round(&part, sharding->reads);

@@ -1,142 +1,111 @@
-/* Radix selection across ranks: where a window's running count or mass reaches a goal. Four rounds
- * find the value there. Equal values rank by id, and ids by rank, which then settles the token. */
+/* Selection across ranks: finding the last token that has less than a goal before it.
+ *
+ * Each rank has a span of its own ranking that is still in question. What lies before its span
+ * ranks before that token, and what lies after it ranks after. A round of sketches shortens the
+ * spans, by a factor that does not depend on the values, and the last round's sketches have every
+ * token. */
 #ifndef NT_SHARD_SEARCH_H
 #define NT_SHARD_SEARCH_H
 
-#include "shard/message.h"
+#include "shard/tails.h"
 
-NT_INLINE nt_search nt_search_for(uint64_t goal) {
-    const nt_search search = {goal, nt_order(FLT_MAX), 32};
-    return search;
-}
+static_assert(NT_MOST_SETTLED <= NT_LIST_CAPACITY && NT_MOST_PIVOTS <= NT_BUCKETS,
+              "pivots are worked on in the list and the histogram");
 
-/* The window's tokens whose values are still in question. */
-NT_INLINE nt_window nt_searched_window(nt_search search, nt_window window) {
-    const uint64_t span = ((uint64_t)1 << search.bits) - 1;
-    window.high = nt_order_key(search.high, 0);
-    return search.high > span ? nt_window_down_to(window, nt_order_key(search.high - (uint32_t)span,
-                                                                       NT_LAST_TOKEN))
-                              : window;
-}
+/* ---- Narrowing ---- */
 
-/* Fills the work's histogram from the body, and returns its buckets' shift. */
-NT_INLINE int32_t nt_body_histogram(nt_part *part, nt_window window, nt_measure measure) {
-    nt_histogram *histogram = &part->work->histogram;
-    const nt_window of_body = nt_body_window(part, window);
-    const bool fills = nt_has_body(part) && of_body.low <= of_body.high;
-    if (fills) {
-        nt_fill_histogram(part->work, part->view, of_body, measure);
+/* The first of the rank's segments whose pivot is at or past the sought token: perhaps, if tails
+ * are at their least, or surely, if at their most. Failing that, the last. */
+NT_OUTLINE int32_t nt_first_segment_past(const nt_part *part, const nt_quest *quest,
+                                         const nt_sketch *own, nt_side side) {
+    const uint64_t through = nt_get_through(part, quest->search, quest->measure);
+    const uint64_t *tails = nt_bound_tails(part, quest, own, side);
+    uint64_t left = 1; /* the segments from that one on */
+    NT_TEAM_FOR(i, own->pivots) {
+        const uint64_t wobble = quest->measure.kind == NT_COUNT ? 0 : nt_mass_wobble(tails[i]);
+        const uint64_t tail = side == NT_AT_MOST ? tails[i] + wobble : tails[i] - wobble;
+        left = quest->goal + tail <= through ? NT_MAX(left, (uint64_t)(own->pivots - i)) : left;
     }
-    NT_TEAM_FOR(i, fills ? 0 : NT_BUCKETS) {
-        histogram->counts[i] = 0;
-        histogram->measures[i] = 0;
+    return own->pivots - (int32_t)nt_team_max(left);
+}
+
+/* The lowest key of the rank's tokens that come before a segment of its last sketch. */
+NT_INLINE nt_key nt_key_before(const nt_part *part, nt_search search, int32_t segment) {
+    return segment > 0 ? part->progress->pivots[search][segment - 1]
+                       : part->findings.in_question[search].window.high + 1;
+}
+
+NT_INLINE void nt_narrow(nt_part *part, const nt_quest *quest) {
+    const nt_search search = quest->search;
+    const nt_sketch own = nt_get_sketch(part, search, nt_sharding_of(part)->rank);
+    if (own.pivots > 0) {
+        const int32_t first = nt_first_segment_past(part, quest, &own, NT_AT_LEAST);
+        const int32_t last = nt_first_segment_past(part, quest, &own, NT_AT_MOST);
+        const nt_key high = nt_key_before(part, search, first) - 1;
+        nt_stretch *stretch = &part->findings.in_question[search];
+        stretch->window = nt_window_down_to(stretch->window, nt_key_before(part, search, last + 1));
+        stretch->window.high = NT_MIN(stretch->window.high, high);
+        stretch->span.end = nt_segment_start(&own, last + 1);
+        stretch->span.begin = NT_MIN(nt_segment_start(&own, first), stretch->span.end);
+    }
+}
+
+/* ---- Settling ---- */
+
+/* Puts every rank's pivots in the list, in order, and returns how many they are; -1 if they are not
+ * all the tokens in question, which only a faulty collective brings about. */
+NT_OUTLINE int32_t nt_list_pivots(const nt_part *part, nt_search search) {
+    nt_list *list = &part->work->list;
+    int32_t count = 0;
+    nt_team_sync();
+    for (int32_t rank = 0; rank < nt_ranks(part); rank++) {
+        const nt_sketch sketch = nt_get_sketch(part, search, rank);
+        if (sketch.stride > 1 || count + sketch.pivots > NT_MOST_SETTLED) {
+            return -1;
+        }
+        NT_TEAM_FOR(i, sketch.pivots) {
+            list->before[count + i] = nt_get_pivot(part, &sketch, i);
+        }
+        count += sketch.pivots;
     }
     nt_team_sync();
-    return fills ? nt_bucket_shift(of_body) : 0;
-}
-
-/* Writes the amounts in the next digit's buckets. The work's histogram is as fine or finer. */
-NT_OUTLINE void nt_put_digit(nt_part *part, nt_window window, nt_measure measure) {
-    const nt_sharding *sharding = nt_sharding_of(part);
-    const int32_t digit = nt_digit_bits(sharding->writes);
-    const int32_t halves = nt_bucket_halves(sharding, sharding->writes);
-    const int32_t at = sharding->outbox_length - nt_histogram_halves(sharding, sharding->writes);
-    const int32_t shift = NT_TOKEN_BITS + part->findings.search.bits - digit;
-    nt_ensure_open(part);
-    window = nt_searched_window(part->findings.search, nt_weighty_window(window, measure));
-    const int32_t finer = nt_body_histogram(part, window, measure);
-    const int32_t run = 1 << NT_MIN(shift - finer, NT_BUCKET_BITS);
-    uint64_t *amounts = part->work->list.before;
-    NT_TEAM_FOR(bucket, 1 << digit) {
-        amounts[bucket] = 0;
-        for (int32_t i = bucket * run; i < NT_MIN((bucket + 1) * run, NT_BUCKETS); i++) {
-            amounts[bucket] += nt_bucket_measure(&part->work->histogram, measure, i);
+    NT_TEAM_FOR(i, count) {
+        int32_t place = 0;
+        for (int32_t other = 0; other < count; other++) {
+            place += list->before[other] > list->before[i];
         }
+        list->keys[place] = list->before[i];
     }
     nt_team_sync();
-    for (int32_t i = 0; nt_team_leader() && i < part->head_count; i++) {
-        const nt_key key = nt_head_key(part, window, i);
-        if (key) {
-            amounts[(window.high - key) >> shift] += nt_measure_of(measure, nt_key_value(key));
-        }
-    }
-    nt_team_sync();
-    NT_TEAM_FOR(bucket, 1 << digit) {
-        nt_put(part, at + bucket * halves, halves, amounts[bucket]);
-    }
+    return count;
 }
 
-/* Summed over the first `ranks` ranks. The first digit was counted in each rank's own view. */
-NT_OUTLINE uint64_t nt_get_bucket(const nt_part *part, int32_t ranks, int32_t bucket) {
-    const nt_sharding *sharding = nt_sharding_of(part);
-    const int32_t halves = nt_bucket_halves(sharding, sharding->reads);
-    const int32_t at = sharding->inbox_length - nt_histogram_halves(sharding, sharding->reads);
-    uint64_t sum = 0;
-    for (int32_t rank = 0; rank < ranks; rank++) {
-        if (sharding->reads != NT_OFFER || nt_get_view(part, rank) == part->findings.view) {
-            sum += nt_get(part, rank, at + bucket * halves, halves);
-        }
-    }
-    return sum;
-}
+/* Of the list's entries, how many there are and how many of them the cut keeps. */
+typedef struct nt_settled {
+    int32_t listed;
+    int32_t kept;
+} nt_settled;
 
-/* Narrows the search to the bucket that reaches the goal, and returns that. If none does, it ends
- * the search and returns -1. The buckets' amounts are left in list.keys. */
-NT_OUTLINE int32_t nt_get_digit(nt_part *part) {
-    nt_search *search = &part->findings.search;
-    uint64_t *amounts = part->work->list.keys;
-    const int32_t digit = nt_digit_bits(nt_sharding_of(part)->reads);
-    search->bits -= digit;
-    nt_team_sync();
-    for (int32_t base = 0; base < 1 << digit; base += NT_TEAM_SIZE) {
-        const uint64_t mine = nt_get_bucket(part, nt_ranks(part), base + nt_team_rank());
-        amounts[base + nt_team_rank()] = mine;
-        uint64_t all = 0;
-        const uint64_t before = nt_team_prefix(mine, &all);
-        if (all >= search->goal) {
-            const int32_t bucket = base + nt_team_first(before + mine >= search->goal);
-            search->goal -= nt_team_max(before < search->goal ? before : 0);
-            search->high -= (uint32_t)bucket << search->bits;
-            return bucket;
-        }
-        search->goal -= all;
-    }
-    search->goal = 0;
-    return -1;
-}
-
-/* The key of the rank's `count`-th token in a window of equal values, which has that many. */
-NT_INLINE nt_key nt_part_select(nt_part *part, nt_window tied, uint64_t count) {
-    nt_ensure_open(part);
-    const uint64_t in_head = nt_head_sum(part, tied, nt_count_measure());
-    if (count > in_head) {
-        return nt_has_body(part)
-                   ? nt_global_key(part, nt_select_by_radix(part->work, part->view,
-                                                            nt_body_window(part, tied),
-                                                            nt_count_measure(), count - in_head))
-                   : 0;
-    }
-    for (; count > 0; count--) {
-        tied.high = nt_head_first(part, tied) - 1;
-    }
-    return tied.high + 1;
-}
-
-/* After the last digit, whose bucket this is: the lowest key that the rank keeps of its own. */
-NT_OUTLINE nt_key nt_end_search(nt_part *part, int32_t bucket, nt_window window,
-                                nt_measure measure) {
-    const nt_search search = part->findings.search;
-    const nt_window tied = nt_searched_window(search, window);
+/* Makes the cut in the findings' window and count. The count is 0 if the search has failed. */
+NT_OUTLINE nt_settled nt_settle(nt_part *part, const nt_quest *quest) {
+    nt_list *list = &part->work->list;
+    nt_findings *findings = &part->findings;
     const int32_t rank = nt_sharding_of(part)->rank;
-    const uint64_t before = nt_get_bucket(part, rank, bucket);
-    const uint64_t each = nt_measure_of(measure, nt_order_value(search.high));
-    if (before >= search.goal) {
-        return tied.high + 1;
+    const int32_t listed = nt_list_pivots(part, quest->search);
+    const uint64_t before = nt_get_through(part, quest->search, quest->measure) -
+                            nt_weigh_list(list, listed, quest->measure);
+    const nt_settled settled = {listed, nt_list_reaching(list, listed, quest->goal - before)};
+    int32_t own = 0;
+    for (int32_t base = 0; base < settled.kept; base += NT_TEAM_SIZE) {
+        const int32_t i = base + nt_team_rank();
+        own += nt_team_count(i < settled.kept && nt_pivot_rank(list->keys[i]) == rank);
     }
-    if (nt_get_bucket(part, rank + 1, bucket) <= search.goal || each == 0) {
-        return tied.low;
-    }
-    return nt_part_select(part, tied, NT_CEIL_DIV(search.goal - before, each));
+    const nt_key low = nt_key_before(part, quest->search, own);
+    findings->kept = nt_window_down_to(findings->kept, NT_MIN(low, findings->first));
+    const uint64_t count =
+        nt_get_through(part, quest->search, nt_count_measure()) - (uint64_t)(listed - settled.kept);
+    findings->count = listed >= 0 ? (uint32_t)NT_MIN(count, findings->count) : 0;
+    return settled;
 }
 
 #endif

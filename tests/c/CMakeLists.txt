@@ -48,9 +48,9 @@ add_c_test(parity
   SOURCES parity/compare.c parity/drafts.c parity/inputs.c parity/main.c parity/slots.c
   ARGUMENTS ${parity_arguments})
 add_c_test(shards
-  SOURCES parity/drafts.c parity/inputs.c shards/compare.c shards/group.c shards/main.c
-          shards/protocol.c shards/random.c shards/records.c shards/requests.c shards/rows.c
-          shards/standard.c
+  SOURCES parity/drafts.c parity/inputs.c shards/compare.c shards/ends.c shards/group.c
+          shards/main.c shards/protocol.c shards/random.c shards/records.c shards/requests.c
+          shards/rows.c shards/standard.c
   ARGUMENTS ${shards_arguments})
 target_include_directories(test_shards PRIVATE ${PROJECT_SOURCE_DIR}/src)
 

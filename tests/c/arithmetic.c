@@ -111,6 +111,11 @@ static double exp2_error(uint32_t bits) {
     return relative_error(nt_exp2_shifted(x, shift), ldexp(exp2((double)x), shift));
 }
 
+/* Above 2^23 nt_mass_wobble allows for the error. Below, rounding to an integer would add to it. */
+static double exp2_rise(uint32_t bits) {
+    return nt_exp2_shifted(nt_bits_float(bits + 1), 0) / nt_exp2_shifted(nt_bits_float(bits), 0);
+}
+
 static double rounding_error(uint32_t bits) {
     float x = nt_bits_float(bits);
     return fabs((double)nt_round(x) - nearbyint((double)x));
@@ -122,6 +127,7 @@ static void errors_are_as_stated(void) {
     sweep_floats("nt_log", log_error, FLT_TRUE_MIN, FLT_MAX, 2e-7);
     sweep_floats("nt_minus_log1m", minus_log1m_error, FLT_TRUE_MIN, 0x1.fffffep-1F, 3e-7);
     sweep_floats("nt_exp2_shifted", exp2_error, -0.0F, -64.0F, 2e-7);
+    sweep_floats("nt_exp2_shifted falls", exp2_rise, -16.0F, -0x1.fffffep5F, 1);
     sweep_floats("nt_round", rounding_error, 0.0F, 0x1p51F, 0.5);
     for (int32_t shift = 0; shift <= 64; shift++) {
         CHECK(nt_exp2_shifted(0.0F, shift) == ldexpf(1, shift), "2^%d is not exact", shift);

@@ -274,7 +274,7 @@ def test_threads_take_turns_around_collectives(thread_group):
         ({"shard": (0, 1, 2)}, TypeError, "shard is"),
         ({"shard": (0, 10.0)}, TypeError, "shard's stop"),
         ({"shard": (0, 9)}, ValueError, "shard"),
-        ({"collectives": 3}, ValueError, "collectives is 3"),
+        ({"collectives": 4}, ValueError, "collectives is 4"),
         ({"max_rows": -1}, ValueError, "max_rows is -1"),
     ],
 )

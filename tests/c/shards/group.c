@@ -60,6 +60,19 @@ static bool receive_from_all(member *rank, int round, void *stream) {
     return true;
 }
 
+static void garble(const member *rank, int round, void *stream) {
+    const message own = rank->messages[round];
+    rng random = {rank->group->garbling + (uint64_t)(MOST_ROUNDS * rank->shard.rank + round)};
+    pool on_stream = {.stream = stream};
+    for (int i = 0; i < 100; i++) {
+        const uint64_t noise[] = {one_in(&random, 2) ? random_bits(&random) : 0, UINT64_MAX};
+        const int64_t size = random_between(&random, 1, sizeof noise);
+        const int64_t at = random_below(&random, rank->group->ranks * (int64_t)own.bytes - size);
+        copy_into(&on_stream, bytes_at(rank, (char *)own.receive + at, (size_t)size),
+                  nextok_vector(noise, NEXTOK_BOOL, NEXTOK_CPU, size));
+    }
+}
+
 static int all_gather(void *context, const void *send, void *receive, size_t bytes, void *stream) {
     member *rank = context;
     const int round = rank->rounds;
@@ -77,6 +90,9 @@ static int all_gather(void *context, const void *send, void *receive, size_t byt
         return 1;
     }
     const bool received = receive_from_all(rank, round, stream);
+    if (rank->group->garbling) {
+        garble(rank, round, stream);
+    }
     return meet(rank->group) && received ? 0 : 1; /* nobody's message is still being read */
 }
 

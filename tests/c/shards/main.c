@@ -36,6 +36,8 @@ static const struct {
              TEST(infinity_on_one_shard),
              TEST(only_stop_tokens_left),
              TEST(too_many_records),
+             TEST(ends_of_long_cuts),
+             TEST(last_sketches_fit_a_list),
              TEST(seeds_not_given),
              TEST(requests_that_need_more),
              TEST(other_samplers),
@@ -43,6 +45,7 @@ static const struct {
              TEST(slots_that_disagree),
              TEST(refused_calls),
              TEST(failed_collectives),
+             TEST(garbled_collectives),
              TEST(collectives_ignore_data),
              TEST(bytes_and_memory),
              TEST(random)};

@@ -50,15 +50,15 @@ void test_setup_disagreement(backend on) {
     const nextok_config config = config_for(on, STANDARD_VOCAB, 4);
     group team;
     for (int i = 0; i < COUNT(cases); i++) {
-        group_plan(&team, config, THREE_RANKS, 4, 16);
+        group_plan(&team, config, THREE_RANKS, 3, 16);
         make_mistake(&team.members[cases[i].rank], &cases[i].wrong);
         expect_no_samplers(&team, NEXTOK_ERROR_VALUE, cases[i].wrong.words);
     }
-    group_plan(&team, config, THREE_RANKS, 4, 0);
+    group_plan(&team, config, THREE_RANKS, 3, 0);
     team.members[1].shard.rank = 2;
     expect_no_samplers(&team, NEXTOK_ERROR_VALUE, "rank");
 
-    group_plan(&team, config, THREE_RANKS, 4, 0);
+    group_plan(&team, config, THREE_RANKS, 3, 0);
     team.failing_round = 0;
     expect_no_samplers(&team, NEXTOK_ERROR_SYSTEM, "gather");
 }
@@ -67,7 +67,7 @@ void test_bad_shards(backend on) {
     static const mistake cases[] = {{IN_SHARD("start", start), -1},
                                     {IN_SHARD("stop", stop), -1},
                                     {IN_SHARD("collectives", collectives), 0},
-                                    {IN_SHARD("collectives", collectives), 3},
+                                    {IN_SHARD("collectives", collectives), 4},
                                     {IN_SHARD("collectives", collectives), 5},
                                     {IN_SHARD("max_rows", max_rows), -1},
                                     {IN_SHARD("max_rows", max_rows), INT64_MAX}};
@@ -75,21 +75,21 @@ void test_bad_shards(backend on) {
     const nextok_config config = config_for(on, STANDARD_VOCAB, 4);
     group team;
     for (int i = 0; i < COUNT(cases); i++) {
-        group_plan(&team, config, standard_partitions[0], 4, 0);
+        group_plan(&team, config, standard_partitions[0], 3, 0);
         make_mistake(&team.members[0], &cases[i]);
         expect_no_samplers(&team, NEXTOK_ERROR_VALUE, cases[i].words);
     }
     for (int i = 0; i < COUNT(bad_ranks); i++) {
-        group_plan(&team, config, standard_partitions[0], 4, 0);
+        group_plan(&team, config, standard_partitions[0], 3, 0);
         team.members[0].shard.rank = bad_ranks[i][0];
         team.members[0].shard.ranks = bad_ranks[i][1];
         expect_no_samplers(&team, NEXTOK_ERROR_VALUE, "rank");
     }
-    group_plan(&team, config, standard_partitions[0], 4, 0);
+    group_plan(&team, config, standard_partitions[0], 3, 0);
     team.members[0].shard.all_gather = NULL;
     expect_no_samplers(&team, NEXTOK_ERROR_VALUE, "all_gather");
 
-    group_plan(&team, config_for(reference_backend, STANDARD_VOCAB, 4), standard_partitions[0], 4,
+    group_plan(&team, config_for(reference_backend, STANDARD_VOCAB, 4), standard_partitions[0], 3,
                0);
     expect_no_samplers(&team, NEXTOK_ERROR_VALUE, "reference");
 }
@@ -111,7 +111,7 @@ static void expect_refused_at_once(group *team, const char *words) {
 
 void test_refused_calls(backend on) {
     group team;
-    create_standard_group(&team, on, THREE_RANKS, 4);
+    create_standard_group(&team, on, THREE_RANKS, 3);
 
     call request = standard_call(&team, SAMPLER_SAMPLE, 2, TOKENS_ONLY);
     on_every_rank(&team, call_with_narrow_logits, &request);
@@ -132,7 +132,7 @@ void test_refused_calls(backend on) {
     group_destroy(&team);
 }
 
-/* A call of each kind, and its all-gathers when a draw takes 1, 2 and 4. */
+/* A call of each kind, and its all-gathers when a draw takes 1, 2 and 3. */
 static const struct call_kind {
     const char *name;
     operation operation;
@@ -140,14 +140,14 @@ static const struct call_kind {
     int32_t mode_or_stage;
     int rounds[3];
 } call_kinds[] = {
-    {"a draw", SAMPLER_SAMPLE, TOKENS_ONLY, 0, {1, 2, 4}},
-    {"raw logprobs", SAMPLER_SAMPLE, WITH_LOGPROBS, NEXTOK_LOGPROBS_RAW, {2, 3, 5}},
-    {"scaled logprobs", SAMPLER_SAMPLE, WITH_LOGPROBS, NEXTOK_LOGPROBS_SCALED, {2, 3, 5}},
-    {"the kept set", SAMPLER_SAMPLE, WITH_EVERYTHING, NEXTOK_LOGPROBS_PROCESSED, {2, 9, 9}},
+    {"a draw", SAMPLER_SAMPLE, TOKENS_ONLY, 0, {1, 2, 3}},
+    {"raw logprobs", SAMPLER_SAMPLE, WITH_LOGPROBS, NEXTOK_LOGPROBS_RAW, {2, 3, 4}},
+    {"scaled logprobs", SAMPLER_SAMPLE, WITH_LOGPROBS, NEXTOK_LOGPROBS_SCALED, {2, 3, 4}},
+    {"the kept set", SAMPLER_SAMPLE, WITH_EVERYTHING, NEXTOK_LOGPROBS_PROCESSED, {2, 5, 5}},
     {"edited values", SAMPLER_PROCESS, TOKENS_ONLY, NEXTOK_STAGE_EDITED, {1, 1, 1}},
-    {"kept values", SAMPLER_PROCESS, TOKENS_ONLY, NEXTOK_STAGE_KEPT, {8, 8, 8}},
-    {"probabilities", SAMPLER_PROCESS, TOKENS_ONLY, NEXTOK_STAGE_PROBABILITIES, {9, 9, 9}},
-    {"drafts", SAMPLER_VERIFY, TOKENS_ONLY, 0, {1, 2, 4}}};
+    {"kept values", SAMPLER_PROCESS, TOKENS_ONLY, NEXTOK_STAGE_KEPT, {4, 4, 4}},
+    {"probabilities", SAMPLER_PROCESS, TOKENS_ONLY, NEXTOK_STAGE_PROBABILITIES, {5, 5, 5}},
+    {"drafts", SAMPLER_VERIFY, TOKENS_ONLY, 0, {1, 2, 3}}};
 
 static call call_of_kind(group *team, const struct call_kind *kind) {
     if (kind->operation == SAMPLER_VERIFY) {
@@ -186,6 +186,27 @@ void test_failed_collectives(backend on) {
         }
         group_destroy(&team);
     }
+}
+
+/* The results are then wrong, but the calls end, stay in their buffers and give real tokens. */
+void test_garbled_collectives(backend on) {
+    group team;
+    create_standard_group(&team, on, THREE_RANKS, 3);
+    for (int i = 0; i < 2 * COUNT(call_kinds); i++) {
+        const call request = call_of_kind(&team, &call_kinds[i % COUNT(call_kinds)]);
+        start_standard_requests(&team);
+        team.garbling = 1000 * (uint64_t)(i + 1);
+        call_on_ranks(&team, &request);
+        for (int32_t r = 0; r < team.ranks && CHECK_EQUAL(team.members[r].error, NEXTOK_OK); r++) {
+            const nextok_array tokens = team.members[r].result.arrays[TOKENS];
+            for (int64_t t = 0; t < element_count(tokens); t++) {
+                const int64_t token = get_integer(tokens, t);
+                CHECK(token >= -1 && token < STANDARD_VOCAB, "call %d gave %" PRId64, i, token);
+            }
+        }
+        group_release_memory(&team);
+    }
+    group_destroy(&team);
 }
 
 /* ---- What the ranks exchange ---------------------------------------------------------------- */
@@ -231,9 +252,10 @@ void test_collectives_ignore_data(backend on) {
     }
 }
 
-static void check_bytes(group *team, int64_t rows, wanted_results results) {
+static void check_bytes(group *team, int64_t rows, wanted_results results, int32_t logprobs_mode) {
     const member *rank = &team->members[0];
-    const call request = standard_call(team, SAMPLER_SAMPLE, rows, results);
+    call request = standard_call(team, SAMPLER_SAMPLE, rows, results);
+    request.logprobs_mode = logprobs_mode;
     const size_t bf16_logits = (size_t)(rows * team->whole.config.vocab_size * 2);
     size_t gathered = 0;
     compare_call(team, &request, NULL);
@@ -261,11 +283,13 @@ void test_bytes_and_memory(backend on) {
     config.max_logit_bias = config.max_stop_tokens = 1;
     config.threads = 1;
     group team;
-    group_create(&team, config, even_partition(config.vocab_size, 8), 4, STANDARD_SLOTS);
+    group_create(&team, config, even_partition(config.vocab_size, 8), 3, STANDARD_SLOTS);
     start_standard_requests(&team);
-    check_bytes(&team, 1, TOKENS_ONLY);
-    check_bytes(&team, 1, WITH_LOGPROBS);
-    check_bytes(&team, STANDARD_SLOTS, TOKENS_ONLY);
+    check_bytes(&team, 1, TOKENS_ONLY, NEXTOK_LOGPROBS_RAW);
+    check_bytes(&team, 1, WITH_LOGPROBS, NEXTOK_LOGPROBS_RAW);
+    check_bytes(&team, 1, WITH_EVERYTHING, NEXTOK_LOGPROBS_RAW);
+    check_bytes(&team, STANDARD_SLOTS, TOKENS_ONLY, NEXTOK_LOGPROBS_RAW);
+    check_bytes(&team, STANDARD_SLOTS, WITH_EVERYTHING, NEXTOK_LOGPROBS_PROCESSED);
     CHECK(6 * bytes_a_slot(team.members[3].engine.config) < bytes_a_slot(config),
           "a slot of one shard in 8 takes %zu bytes, and an unsharded one %zu",
           bytes_a_slot(team.members[3].engine.config), bytes_a_slot(config));

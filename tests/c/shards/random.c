@@ -230,7 +230,7 @@ static void print_row_kinds(const trial *test) {
 /* One scenario in 13 has a shard wider than 65,536. The periods of the choices are coprime. */
 static void set_up(shard_scenario *both, backend on) {
     static const int32_t rank_counts[] = {1, 2, 3, 8, 3, 2, 8};
-    static const int64_t settings[] = {4, 1, 4, 2, 4};
+    static const int64_t settings[] = {3, 1, 3, 2, 3};
     static const int64_t vocabs[] = {1, 5, 33, 300, 700, 1025, 2000, 4096, 5003, 5003, 9000, 18992};
     static const int64_t batches[] = {1, 2, 5, 17, 33};
     static const int64_t histories[] = {4, 9, 64, 700};

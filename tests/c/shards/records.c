@@ -78,7 +78,7 @@ static void draw_from_records(group *team, float top_p, wanted_results results) 
 void test_too_many_records(backend on) {
     for (int i = 0; i < COUNT(standard_partitions); i++) {
         group team;
-        create_standard_group(&team, on, standard_partitions[i], i % 2 ? 4 : 2);
+        create_standard_group(&team, on, standard_partitions[i], i % 2 ? 3 : 2);
         draw_from_records(&team, 1, TOKENS_ONLY);
         draw_from_records(&team, 1, WITH_LOGPROBS);
         draw_from_records(&team, i % 2 ? 0.999F : 1, WITH_EVERYTHING);

@@ -24,7 +24,7 @@ static uint64_t adopt_request(group *team, int64_t slot) {
 static void draw_with_fresh_seeds(backend on, uint64_t seeds[3]) {
     const nextok_params params = nextok_default_params();
     group team;
-    create_standard_group(&team, on, THREE_RANKS, 4);
+    create_standard_group(&team, on, THREE_RANKS, 3);
     MUST(start_with_history(&team, 0, &params));
     MUST(start_with_history(&team, 1, NULL));
     for (int32_t r = 0; r < team.ranks; r++) {
@@ -184,7 +184,7 @@ static void expect_accepted(group *team, int64_t drafts, int64_t accepted) {
 void test_limits_of_verify(backend on) {
     static const other_sampler sequential[] = {DRY, NO_REPEAT_NGRAM, BAD_WORDS, MIROSTAT};
     group team;
-    create_standard_group(&team, on, THREE_RANKS, 4);
+    create_standard_group(&team, on, THREE_RANKS, 3);
     expect_accepted(&team, MOST_ACCEPTED, MOST_ACCEPTED);
     expect_accepted(&team, MOST_ACCEPTED + 5, MOST_ACCEPTED);
     for (int i = 0; i < COUNT(sequential); i++) {

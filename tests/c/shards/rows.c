@@ -76,7 +76,7 @@ static void compare_groups(backend on, row_maker make, void (*prepare)(group *))
     static const struct {
         int partition;
         int64_t collectives;
-    } groups[] = {{0, 4}, {1, 4}, {2, 4}, {3, 4}, {2, 2}, {3, 1}};
+    } groups[] = {{0, 3}, {1, 3}, {2, 3}, {3, 3}, {2, 2}, {3, 1}};
     bool agree = true;
     for (int64_t i = 0; i < COUNT(groups) && agree; i++) {
         const partition *split = &standard_partitions[groups[i].partition];

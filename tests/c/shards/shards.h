@@ -56,6 +56,8 @@ typedef struct group {
     member members[MOST_RANKS];
     meeting meeting;
     int failing_round; /* the all-gather of each call that fails on every rank, or NO_ROUND */
+    uint64_t
+        garbling; /* unless 0, seeds the noise that overwrites some of what each rank receives */
     pool memory;
 } group;
 
@@ -147,6 +149,10 @@ void test_only_stop_tokens_left(backend on);
 /* records.c */
 void test_too_many_records(backend on);
 
+/* ends.c */
+void test_ends_of_long_cuts(backend on);
+void test_last_sketches_fit_a_list(backend on);
+
 /* requests.c */
 void test_seeds_not_given(backend on);
 void test_requests_that_need_more(backend on);
@@ -159,6 +165,7 @@ void test_setup_disagreement(backend on);
 void test_bad_shards(backend on);
 void test_refused_calls(backend on);
 void test_failed_collectives(backend on);
+void test_garbled_collectives(backend on);
 void test_collectives_ignore_data(backend on);
 void test_bytes_and_memory(backend on);
 

@@ -18,10 +18,10 @@ const standard_request standard_requests[STANDARD_SLOTS] = {
     {"a small top-p with min-p", 2, 0, 1.2F, 0.1F, 0.01F, NEXTOK_CONVENTION_TRANSFORMERS},
     {"top-p before top-k 40", 2, 40, 1, 0.5F, 0, NEXTOK_CONVENTION_SGLANG},
     {"top-p before top-k 1500", 2, 1500, 1, 0.8F, 0, NEXTOK_CONVENTION_SGLANG},
-    {"top-p inside top-k 257", 4, LISTED_KEYS + 1, 1, 0.9F, 0, NEXTOK_CONVENTION_VLLM},
-    {"top-p inside top-k 1500", 4, 1500, 2, 0.5F, 1e-4F, NEXTOK_CONVENTION_LLAMA_CPP}};
+    {"top-p inside top-k 257", 3, LISTED_KEYS + 1, 1, 0.9F, 0, NEXTOK_CONVENTION_VLLM},
+    {"top-p inside top-k 1500", 3, 1500, 2, 0.5F, 1e-4F, NEXTOK_CONVENTION_LLAMA_CPP}};
 
-const int64_t collectives_settings[3] = {1, 2, 4};
+const int64_t collectives_settings[3] = {1, 2, 3};
 
 const partition standard_partitions[4] = {{1, {0, STANDARD_VOCAB}},
                                           {2, {0, 1504, 3008}},
