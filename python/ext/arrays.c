@@ -136,12 +136,24 @@ static bool view_buffer(const Py_buffer *buffer, const char *name, nextok_array 
     return true;
 }
 
+/* A NumPy masked array gives its buffer without the mask. Plain arrays' type is not on the heap. */
+static bool check_unmasked(call_scope *call, PyObject *object, const char *name) {
+    if (!(PyType_GetFlags(Py_TYPE(object)) & Py_TPFLAGS_HEAPTYPE)) {
+        return true;
+    }
+    PyObject *function = frameworks_function(call, "is_masked");
+    PyObject *answer =
+        function ? call_hold(call, PyObject_CallFunctionObjArgs(function, object, NULL)) : NULL;
+    return answer && (answer == Py_False ||
+                      REFUSE(PyExc_TypeError, "%s is a masked array; pass its filled()", name));
+}
+
 static outcome try_buffer(call_scope *call, PyObject *object, const char *name, array_role role,
                           nextok_array *array) {
     if (!PyObject_CheckBuffer(object)) {
         return TRY_NEXT;
     }
-    resource *held = call_add_resource(call);
+    resource *held = check_unmasked(call, object, name) ? call_add_resource(call) : NULL;
     if (!held) {
         return FAILED;
     }
@@ -201,9 +213,26 @@ static bool check_holds_its_elements(PyObject *object, const char *name) {
                   "%s is a %R, which may only wrap its elements; pass a plain tensor", name, type);
 }
 
+/* PyTorch may negate a tensor, such as a conjugate's imaginary part, by a flag that DLPack lacks.
+ */
+static bool check_not_negated(PyObject *object, const char *name) {
+    static PyObject *cache;
+    PyObject *key = interned("is_neg", &cache);
+    PyObject *answer = key ? PyObject_CallMethodObjArgs(object, key, NULL) : NULL;
+    if (!answer && !PyErr_ExceptionMatches(PyExc_AttributeError)) {
+        return false;
+    }
+    const bool negated = answer == Py_True;
+    PyErr_Clear();
+    Py_XDECREF(answer);
+    return !negated ||
+           REFUSE(PyExc_ValueError, "%s is a negated view; pass its resolve_neg()", name);
+}
+
 static bool view_tensor(call_scope *call, PyObject *object, const DLTensor *tensor,
                         const char *name, nextok_array *array) {
-    if (!check_holds_its_elements(object, name)) {
+    const bool is_real = tensor->dtype.code == kDLFloat || tensor->dtype.code == kDLBfloat;
+    if (!check_holds_its_elements(object, name) || (is_real && !check_not_negated(object, name))) {
         return false;
     }
     array->dtype = dtype_of(tensor->dtype.code, tensor->dtype.bits);

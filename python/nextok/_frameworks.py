@@ -33,6 +33,10 @@ def is_on_cuda(array: Array) -> bool:
     )
 
 
+def is_masked(array: Array) -> bool:
+    return _framework_of(array, "numpy.ma", "MaskedArray") is not None
+
+
 def _torch_using_cuda() -> Any:
     torch = sys.modules.get("torch")
     return torch if torch and torch.cuda.is_initialized() else None

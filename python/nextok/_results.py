@@ -222,14 +222,16 @@ def _add_and_call(
     try:
         for name in missing:
             setattr(out, name, layout.allocate(name, logprobs))
+        # Made first, since an allocation after the call could fail with the tokens appended.
+        published = iter([(name, publish(getattr(out, name))) for name in missing])
         call(out)
     except BaseException:
         # Arrays shaped for a refused call would spoil the next one.
         for name in missing:
             setattr(out, name, None)
         raise
-    for name in missing:
-        setattr(out, name, publish(getattr(out, name)))
+    for name, array in published:
+        setattr(out, name, array)
 
 
 def collect_values(

@@ -363,6 +363,19 @@ def test_tensors_that_are_refused(torch, kind):
         greedy(refused)
 
 
+def test_a_negated_view_is_refused(torch):
+    temperature = torch.complex(torch.ones(3), torch.ones(3)).conj().imag
+    assert temperature.tolist() == [-1, -1, -1]
+    with pytest.raises(ValueError, match="temperature is a negated view"):
+        nextok.sample(torch.tensor(peaked()), temperature=temperature)
+
+
+def test_a_masked_array_is_refused():
+    logits = np.ma.masked_greater(peaked(), 0)
+    with pytest.raises(TypeError, match="logits is a masked array"):
+        greedy(logits)
+
+
 def test_a_tensor_that_only_wraps_its_elements_is_refused(torch):
     """As a slice of a DTensor does. Its exported address is its offset, which is not NULL."""
 

@@ -15,7 +15,6 @@ pytestmark = pytest.mark.skipif(
 PARAMS = Params(seed=2, logit_bias={1: 0.5}, stop_tokens=[2], bad_words=[[1, 2]], mirostat_tau=3)
 ROWS = [[0.5 * token for token in range(8)]] * 2
 LOGITS = np.float32(ROWS)
-# A call that adds arrays to its result goes on allocating after the step.
 SAMPLED = Result(tokens=np.zeros(2, np.int32), status=np.zeros(2, np.int32))
 VERIFIED = Result(
     tokens=np.int32([[0, 0]]), status=np.int32([0]), accepted=np.int32([0]), path=np.int32([[0]])
@@ -27,6 +26,8 @@ CALLS = {
     "append": lambda s: s.append([0, 1], [[1, 2]] * 2),
     "history": lambda s: s.history(0),
     "sample": lambda s: s.sample(ROWS, [0, 1], [[-1]] * 2, out=SAMPLED),
+    "sample, with new results": lambda s: s.sample(LOGITS, [0, 1], logprobs=1),
+    "verify, with new results": lambda s: s.verify(LOGITS, [0], [[7]]),
     "verify": lambda s: s.verify(LOGITS, [0], [[7]], out=VERIFIED),
 }
 
