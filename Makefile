@@ -3,7 +3,7 @@
 #   make demo [ARGS=...]           generate text from a small model
 #   make test [ARGS=...]           the C tests, then the Python tests (ARGS go to pytest)
 #   make test-gpu [ARGS=...]       the same on a GPU host, offline, with the packages of $(PYTHON)
-#   make sanitize-gpu [ARGS=...]   after that, the C tests under compute-sanitizer (ARGS are its tools)
+#   make sanitize-gpu [ARGS=...]   after that, the GPU tests under compute-sanitizer (ARGS are its tools)
 #   make test-release [ARGS=...]   the ABI, and every way to install and link
 #   make abi-baseline              record the header's ABI as the one to keep
 #   make wheel                     build the Python package in build/dist
@@ -102,7 +102,7 @@ test-gpu:
 		$(call pytest,$(PYTHON)) && exit $$c_tests
 
 sanitize-gpu:
-	tests/c/sanitize_gpu.sh $(BUILD)/gpu $(ARGS)
+	PYTHON=$(PYTHON) tests/sanitize_gpu.sh $(BUILD)/gpu $(ARGS)
 
 C_FILES = $(shell find adapters bench examples include python src tests \
 	-name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')

@@ -17,6 +17,11 @@ GPU_REQUIRED = os.environ.get("NEXTOK_REQUIRE_GPU") == "1"
 BACKENDS = list(dict.fromkeys(nextok.backends() + ["cuda"] * GPU_REQUIRED))
 
 
+def pytest_itemcollected(item):
+    if "cuda" in item.fixturenames or "cuda" in item.name:
+        item.add_marker("gpu")
+
+
 def open_cuda():
     unavailable = pytest.fail if GPU_REQUIRED else pytest.skip
     if "cuda" not in nextok.backends():

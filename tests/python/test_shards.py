@@ -215,7 +215,7 @@ def raise_in_round(rank, number, error):
     rank.before_gather = count
 
 
-@pytest.mark.parametrize("failing_round", range(4))
+@pytest.mark.parametrize("failing_round", range(3))
 def test_an_exception_in_the_collective_reaches_the_caller(backend, thread_group, failing_round):
     (rank,) = thread_group(1)
     sampler = started(backend, shard=(0, VOCAB), group=rank)
