@@ -16,8 +16,18 @@ export PYTHONPATH
 parity="test_parity --backend cuda --jobs 1"
 suite=(test_api "test_cuda --blocking" test_environment test_explain test_memory test_ops
     "test_golden $(dirname "$0")/c/golden.txt" "test_resources 20000"
-    "$parity --rows 1000 --max-batch 17" "test_shards all cuda 0 8"
-    "${PYTHON:-python3} -m pytest -q -m gpu --numprocesses=8 --dist=worksteal")
+    "$parity --rows 1000 --max-batch 17" "test_shards all cuda 0 8")
+
+# The workers of pytest-xdist do not start under compute-sanitizer, so the files are dealt out here.
+files=("$(dirname "$0")"/python/test_*.py)
+hands=10
+for ((hand = 0; hand < hands; hand++)); do
+    command="${PYTHON:-python3} -m pytest -q -m gpu"
+    for ((file = hand; file < ${#files[@]}; file += hands)); do
+        command+=" ${files[file]}"
+    done
+    suite+=("$command")
+done
 
 # racecheck takes a core a second for a small row, and minutes for a large one. These runs end within
 # three minutes. A vocabulary from 8,192 up is shared by a cluster.
@@ -33,6 +43,7 @@ done
 # check TOOL COMMAND
 check() {
     local log status=0 options=(--tool "$1" --error-exitcode 1 --print-limit 5)
+    options+=(--target-processes application-only --show-backtrace device)
     [[ $1 == memcheck ]] && options+=(--report-api-errors no) # some tests provoke them
     [[ $1 == synccheck ]] && options+=(--num-cuda-barriers 1024)
     # initcheck has to see PyTorch's kernels too, since they write the inputs.

@@ -93,6 +93,10 @@ static nextok_array reserve_wide_matrix(int32_t device) {
         (void)cudaGetLastError();
         data = NULL;
     }
+    if (device != NEXTOK_CPU && data) { /* padding rows are read too, which initcheck reports */
+        MUST_CUDA(cudaMemset(data, 0, WIDE_BYTES));
+        MUST_CUDA(cudaDeviceSynchronize());
+    }
 #endif
     return data ? nextok_matrix(data, NEXTOK_BF16, device, WIDE_ROWS, WIDE_VOCAB) : absent;
 }
