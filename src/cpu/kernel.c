@@ -35,6 +35,7 @@ static void run_request(const nt_job *job, int32_t request, int64_t slot_id, boo
         *nt_value_at(work->raw_bounds, block) = -INFINITY;
     }
     nt_run_request(work, &work->row, job, job->form, request, slot_id, repeated);
+    nt_leave_vectors();
 }
 
 const nt_kernel NT_FOR_ISA(kernel) = {scratch_size, run_request};

@@ -29,6 +29,14 @@
      : (dtype) == NEXTOK_BF16 ? function(__VA_ARGS__, NEXTOK_BF16)                                 \
                               : function(__VA_ARGS__, NEXTOK_F16))
 
+/* Ends a row's work. While the registers' upper halves are in use, the caller's SSE code can run
+ * several times slower, and GCC does not clear them on every path. */
+NT_INLINE void nt_leave_vectors(void) {
+#ifdef __AVX__
+    __builtin_ia32_vzeroupper();
+#endif
+}
+
 /* The values of one block, or the bounds of 32 blocks. */
 typedef union nt_lanes {
     nt_vec vectors[NT_BLOCK_VECS];

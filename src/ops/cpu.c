@@ -49,9 +49,23 @@ NT_INLINE bool any_set(table_bits bits) {
     return all != 0;
 }
 
+typedef struct row_task {
+    void (*run)(const void *job, int32_t row);
+    const void *job;
+} row_task;
+
+static void run_row_task(const void *argument, int32_t row, int32_t thread) {
+    (void)thread;
+    const row_task *task = argument;
+    task->run(task->job, row);
+    nt_leave_vectors();
+}
+
 static nextok_error run_rows(const void *job, int32_t rows, int32_t vocab, const nt_venue *venue,
-                             void (*run)(const void *job, int32_t row, int32_t thread)) {
-    nt_for_each_row(&venue->runtime, nt_threads_for(&venue->runtime, rows, vocab), rows, run, job);
+                             void (*run)(const void *job, int32_t row)) {
+    const row_task task = {run, job};
+    nt_for_each_row(&venue->runtime, nt_threads_for(&venue->runtime, rows, vocab), rows,
+                    run_row_task, &task);
     return NEXTOK_OK;
 }
 
@@ -83,8 +97,7 @@ NT_INLINE void repetition_edit(const void *argument, int64_t block, int32_t dtyp
     nt_lanes_store(&lanes, row->logits, block * NT_BLOCK, dtype);
 }
 
-static void run_repetition_row(const void *argument, int32_t index, int32_t thread) {
-    (void)thread;
+static void run_repetition_row(const void *argument, int32_t index) {
     const nt_repetition_job *job = argument;
     const repetition_row row = {nt_row_of(&job->logits, index),
                                 (const uint8_t *)nt_row_of(&job->prompt_mask, index),
@@ -143,8 +156,7 @@ NT_INLINE void pool_edit(const void *argument, int64_t block, int32_t dtype) {
     nt_lanes_store(&lanes, row->logits, block * NT_BLOCK, dtype);
 }
 
-static void run_pool_row(const void *argument, int32_t index, int32_t thread) {
-    (void)thread;
+static void run_pool_row(const void *argument, int32_t index) {
     const nt_pool_job *job = argument;
     const int64_t entry = nt_integer(&job->indices, nt_row_at(index / job->rows_per_request, 0));
     if (!nt_is_index(entry, job->entries)) {
@@ -245,8 +257,7 @@ NT_INLINE void mask_edit(const void *argument, int64_t block, int32_t dtype) {
     }
 }
 
-static void run_mask_row(const void *argument, int32_t index, int32_t thread) {
-    (void)thread;
+static void run_mask_row(const void *argument, int32_t index) {
     const nt_mask_job *job = argument;
     const int64_t entry = nt_masked_row(job, index);
     if (!nt_is_index(entry, job->entries)) {

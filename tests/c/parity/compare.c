@@ -258,6 +258,25 @@ static void compare_excerpt(scenario *run, const trial *test, const engine *targ
 
 /* ---- A call --------------------------------------------------------------------------------- */
 
+/* Returns whether the upper halves of the AVX registers were clear, and clears them. While they are
+ * in use, the caller's SSE code runs several times slower on some CPUs. */
+static bool clear_upper_halves(void) {
+    uint64_t halves[16][2] = {{0}};
+    static const uint64_t zeros[16][2];
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx")) {
+        __asm__ volatile(".irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15\n"
+                         "vextractf128 $1, %%ymm\\n, 16 * \\n(%0)\n"
+                         ".endr\n"
+                         "vzeroupper"
+                         :
+                         : "r"(halves)
+                         : "memory");
+    }
+#endif
+    return memcmp(halves, zeros, sizeof zeros) == 0;
+}
+
 static bool try_call(scenario *run, engine *target, const call *request, call *result) {
     const char *name = operation_names[request->operation];
     if (run->options->verbose) {
@@ -266,7 +285,10 @@ static bool try_call(scenario *run, engine *target, const call *request, call *r
         (void)fflush(stdout);
     }
     call placed = place_call(target, request);
+    clear_upper_halves();
     nextok_error error = invoke(target, &placed);
+    CHECK(clear_upper_halves() || target->config.device != NEXTOK_CPU,
+          "%s on %s left the upper halves in use", name, target->config.backend);
     expect_success(run, target, name, error);
     *result = fetch_outputs(target, &placed);
     return error == NEXTOK_OK;
