@@ -20,7 +20,10 @@ def device(request):
     if request.param == "cuda":
         request.getfixturevalue("cuda")
     torch.compiler.reset()
-    return request.param
+    # This fills new tensors, which aot_eager copies before a call and initcheck would report.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield request.param
+    torch.use_deterministic_algorithms(False)
 
 
 def compiled(function, **options):

@@ -15,7 +15,7 @@ _OFF = Params(convention="tenstorrent", seed=0)
 def _slot_numbers(count: int, device: str) -> Array:
     """In a framework's array on the device if possible, so calls can be captured or compiled."""
     if (torch := sys.modules.get("torch")) and (device == "cpu" or torch.cuda.is_available()):
-        return torch.arange(count, dtype=torch.int32, device=device)
+        return torch.arange(count, dtype=torch.int32, device="cpu").to(device)
     if device != "cpu" and (cupy := sys.modules.get("cupy")):
         with cupy.cuda.Device(int(device.removeprefix("cuda:"))):
             return cupy.arange(count, dtype="int32")
