@@ -339,8 +339,8 @@ int main(int argc, char **argv) {
     static const char *const standard[] = {"standard/greedy",        "standard/t1",
                                            "standard/minp",          "standard/topp",
                                            "standard/topk+p",        "standard/full",
-                                           "standard/full+logprobs", "standard/topp" PROCESSED,
-                                           "flat/topp" PROCESSED,    NULL};
+                                           "standard/full+logprobs", "standard/topp:processed",
+                                           "flat/topp:processed",    NULL};
     static const int batches[] = {1, 32, 256};
     machine = platform_named(argc > 1 ? argv[1] : "cpu");
     const stage_config config = {.platform = machine, .dtype = NEXTOK_BF16, .threads = 1};
