@@ -253,8 +253,14 @@ uint32_t nt_fingerprint(const nextok_params *params) {
 
 /* ---- Calls ---- */
 
-/* Which rounds a call has, a bit for each. That depends on its outputs, and never on its data. */
-static uint32_t plan_rounds(const nt_shard *shard, const nt_job *job) {
+/* A call has the rounds from NT_OFFER to `last`, and then perhaps NT_REPORT. */
+typedef struct round_plan {
+    nt_round_name last;
+    bool reports;
+} round_plan;
+
+/* The plan depends on the call's outputs, and never on its data. */
+static round_plan plan_rounds(const nt_shard *shard, const nt_job *job) {
     const nt_form form = job->form;
     const int64_t collectives = shard->given.collectives;
     const bool cuts = !nt_stops_at_edits(form);
@@ -262,10 +268,9 @@ static uint32_t plan_rounds(const nt_shard *shard, const nt_job *job) {
     const bool finds_ends =
         cuts && nt_needs_kept_set(form) && (collectives > 1 || form.task == NT_PROCESS);
     const int64_t last = finds_ends ? NT_SETTLE_P : cuts ? collectives : NT_OFFER;
-    const uint32_t rounds = (2U << last) - (1U << NT_OFFER);
     const bool reports =
         form.wants_logprobs || nt_given(&job->outputs.kept_count) || nt_wants_probabilities(form);
-    return rounds | (uint32_t)reports << NT_REPORT;
+    return (round_plan){(nt_round_name)last, reports};
 }
 
 static nextok_error check_call(const nt_shard *shard, const nt_job *job, int64_t rows) {
@@ -280,7 +285,8 @@ static nextok_error check_call(const nt_shard *shard, const nt_job *job, int64_t
                           INT32_MAX);
 }
 
-static void shard_job(const nextok_sampler *sampler, nt_job *job, int32_t rows, uint32_t rounds) {
+static void shard_job(const nextok_sampler *sampler, nt_job *job, int32_t rows,
+                      nt_round_name last) {
     const nt_shard *shard = &sampler->shard;
     const nt_columns own = sampler->slots.own;
     job->form.ranks = shard->given.ranks;
@@ -293,9 +299,9 @@ static void shard_job(const nextok_sampler *sampler, nt_job *job, int32_t rows, 
         .rows = rows,
         .rank = shard->given.rank,
         .count_halves = shard->count_halves,
-        .pivots = {rounds >> NT_SETTLE_K & 1U ? shard->pivots[NT_END_OF_K] : 0,
-                   rounds >> NT_SETTLE_P & 1U ? shard->pivots[NT_END_OF_P] : 0},
-        .weighs = rounds >> NT_WEIGH & 1U,
+        .pivots = {last >= NT_SETTLE_K ? shard->pivots[NT_END_OF_K] : 0,
+                   last >= NT_SETTLE_P ? shard->pivots[NT_END_OF_P] : 0},
+        .weighs = last >= NT_WEIGH,
         .needs_logit =
             job->form.wants_logprobs && job->form.logprobs_mode <= NEXTOK_LOGPROBS_MASKED,
     };
@@ -327,14 +333,17 @@ nextok_error nt_run_on_shard(const nextok_sampler *sampler, nt_call *call) {
     void *stream = call->batch.stream;
     const int64_t rows = call->sources.outer * NT_MAX(call->sources.inner, 1);
     NT_TRY(check_call(&sampler->shard, job, rows));
-    uint32_t rounds = plan_rounds(&sampler->shard, job);
-    shard_job(sampler, job, (int32_t)rows, rounds);
+    const round_plan plan = plan_rounds(&sampler->shard, job);
+    shard_job(sampler, job, (int32_t)rows, plan.last);
     nt_staging staging;
     NT_TRY(nt_finish_binding(&call->binder, &staging));
     staging.held = true;
     nextok_error error = NEXTOK_OK;
-    for (; rounds && !error; rounds &= rounds - 1) {
-        error = run_round(sampler, job, (nt_round_name)nt_lowest_bit(rounds), &staging, stream);
+    for (nt_round_name round = NT_OFFER; round <= plan.last && !error; round++) {
+        error = run_round(sampler, job, round, &staging, stream);
+    }
+    if (plan.reports && !error) {
+        error = run_round(sampler, job, NT_REPORT, &staging, stream);
     }
     staging.held = false;
     job->requests = error ? 0 : job->requests; /* which only releases the staging */

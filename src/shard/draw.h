@@ -208,9 +208,10 @@ NT_OUTLINE void nt_write_weighing(nt_part *part) {
         nt_put_weighed(part, NT_COUNT_BEFORE, i,
                        counts && !leads ? nt_part_sum(part, before, nt_count_measure()) : 0);
         /* All but its owner send 0, so that the sum is the logit. */
-        const bool owns = nt_owns(nt_own(part), nt_key_token(key));
+        const bool sends =
+            nt_sharding_of(part)->needs_logit && nt_owns(nt_own(part), nt_key_token(key));
         nt_put_weighed(part, NT_RECORD_LOGIT, i,
-                       owns ? nt_float_bits(nt_own_logit(part, nt_key_token(key))) : 0);
+                       sends ? nt_float_bits(nt_own_logit(part, nt_key_token(key))) : 0);
     }
 }
 

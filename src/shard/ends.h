@@ -7,8 +7,7 @@
 
 /* A draw needs top-k's end only for the mass that top-p takes its share of. */
 NT_INLINE bool nt_seeks_k(const nt_part *part) {
-    const nt_needs needs = nt_part_needs(part);
-    return nt_awaits(part, NT_TOP_K) && (needs.exact || nt_top_p_follows_k(needs.cuts));
+    return nt_awaits(part, NT_TOP_K) && (nt_part_needs(part).exact || nt_awaits_mass_of_k(part));
 }
 
 NT_INLINE bool nt_seeks_p(const nt_part *part) {

@@ -17,8 +17,7 @@ static_assert(NT_MOST_SETTLED <= NT_LIST_CAPACITY && NT_MOST_PIVOTS <= NT_BUCKET
 /* The first of the rank's segments whose pivot is at or past the sought token: perhaps, if tails
  * are at their least, or surely, if at their most. Failing that, the last. */
 NT_OUTLINE int32_t nt_first_segment_past(const nt_part *part, const nt_quest *quest,
-                                         const nt_sketch *own, nt_side side) {
-    const uint64_t through = nt_get_through(part, quest->search, quest->measure);
+                                         const nt_sketch *own, uint64_t through, nt_side side) {
     const uint64_t *tails = nt_bound_tails(part, quest, own, side);
     uint64_t left = 1; /* the segments from that one on */
     NT_TEAM_FOR(i, own->pivots) {
@@ -39,8 +38,9 @@ NT_INLINE void nt_narrow(nt_part *part, const nt_quest *quest) {
     const nt_search search = quest->search;
     const nt_sketch own = nt_get_sketch(part, search, nt_sharding_of(part)->rank);
     if (own.pivots > 0) {
-        const int32_t first = nt_first_segment_past(part, quest, &own, NT_AT_LEAST);
-        const int32_t last = nt_first_segment_past(part, quest, &own, NT_AT_MOST);
+        const uint64_t through = nt_get_through(part, search, quest->measure);
+        const int32_t first = nt_first_segment_past(part, quest, &own, through, NT_AT_LEAST);
+        const int32_t last = nt_first_segment_past(part, quest, &own, through, NT_AT_MOST);
         const nt_key high = nt_key_before(part, search, first) - 1;
         nt_stretch *stretch = &part->findings.in_question[search];
         stretch->window = nt_window_down_to(stretch->window, nt_key_before(part, search, last + 1));
