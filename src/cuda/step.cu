@@ -205,6 +205,7 @@ NT_INLINE bool direct_plain_sample(nt_work *work, const nt_job *job, int64_t id,
     }
     __syncwarp();
     if (NT_RARELY(!work->row.runs)) {
+        __syncwarp(); /* every lane has read that before the leader admits the row again */
         return false;
     }
     nt_key chosen = 0;
