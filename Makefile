@@ -3,7 +3,8 @@
 #   make demo [ARGS=...]           generate text from a small model
 #   make test [ARGS=...]           the C tests, then the Python tests (ARGS go to pytest)
 #   make test-gpu [ARGS=...]       the same on a GPU host, offline, with the packages of $(PYTHON)
-#   make sanitize-gpu [ARGS=...]   after that, the GPU tests under compute-sanitizer (ARGS are its tools)
+#   make sanitize-gpu [ARGS=...]   after that, the GPU tests under memcheck, initcheck and synccheck
+#   make racecheck-gpu             and under racecheck; SANITIZER is compute-sanitizer's folder
 #   make test-release [ARGS=...]   the ABI, and every way to install and link
 #   make abi-baseline              record the header's ABI as the one to keep
 #   make wheel                     build the Python package in build/dist
@@ -33,6 +34,7 @@ WHEEL = $(BUILD)/dist/nextok-*.whl
 
 .DEFAULT_GOAL := test
 .PHONY: wheel installed demo test test-release abi-baseline test-gpu sanitize-gpu lint clean
+.PHONY: racecheck-gpu
 .NOTPARALLEL:
 
 # ---- Setting up ---------------------------------------------------------------------------------
@@ -91,18 +93,27 @@ test-release: $(VENV)/.extra-test-release wheel
 abi-baseline:
 	$(PYTHON) tests/abi/abi.py
 
+GPU_TESTS = -DNEXTOK_CUDA=ON -DNEXTOK_TESTS=ON -DCMAKE_CUDA_ARCHITECTURES=native
+
 test-gpu: export NEXTOK_REQUIRE_GPU = 1
 test-gpu: export HF_HUB_OFFLINE = 1
 test-gpu:
-	$(call configure,$(BUILD)/gpu,$(PYTHON)) -DNEXTOK_CUDA=ON -DNEXTOK_TESTS=ON \
-		-DCMAKE_CUDA_ARCHITECTURES=native
+	$(call configure,$(BUILD)/gpu,$(PYTHON)) $(GPU_TESTS)
 	cmake --build $(BUILD)/gpu --parallel $(JOBS)
 	$(CTEST) --test-dir $(BUILD)/gpu; c_tests=$$?; \
 		PYTHONPATH=$(abspath $(BUILD))/gpu/python$${PYTHONPATH:+:$$PYTHONPATH} \
 		$(call pytest,$(PYTHON)) && exit $$c_tests
 
 sanitize-gpu:
-	PYTHON=$(PYTHON) tests/sanitize_gpu.sh $(BUILD)/gpu $(ARGS)
+	PYTHON=$(PYTHON) tests/sanitize_gpu.sh $(BUILD)/gpu $(or $(ARGS),memcheck initcheck synccheck)
+
+SANITIZER ?= /usr/local/cuda/compute-sanitizer
+
+racecheck-gpu:
+	$(call configure,$(BUILD)/racecheck,$(PYTHON)) $(GPU_TESTS) -DCMAKE_CUDA_FLAGS=-lineinfo \
+		-DNEXTOK_RACECHECK=$(SANITIZER)
+	cmake --build $(BUILD)/racecheck --parallel $(JOBS)
+	PATH="$(SANITIZER):$$PATH" PYTHON=$(PYTHON) tests/sanitize_gpu.sh $(BUILD)/racecheck survey racecheck
 
 C_FILES = $(shell find adapters bench examples include python src tests \
 	-name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')

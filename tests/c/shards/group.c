@@ -113,6 +113,7 @@ static void record_outcome(member *rank, nextok_error error) {
 
 static void *run_errand(void *argument) {
     const errand *work = argument;
+    name_worker((int)(work->rank - work->rank->group->members));
     record_outcome(work->rank, work->task(work->rank, work->argument));
     abandon(&work->rank->group->meeting);
     return NULL;

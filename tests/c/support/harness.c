@@ -5,6 +5,7 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/prctl.h>
 
 static atomic_int failures;
 
@@ -87,6 +88,12 @@ void note_missing_cuda(void) {
         printf("CUDA skipped: it was not built, or there is no device\n");
         CHECK(required == NULL || strcmp(required, "1") != 0, "NEXTOK_REQUIRE_GPU=1 needs CUDA");
     }
+}
+
+void name_worker(int number) {
+    char name[32];
+    (void)snprintf(name, sizeof name, "worker %d", number);
+    (void)prctl(PR_SET_NAME, name);
 }
 
 int failure_count(void) {
