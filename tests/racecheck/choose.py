@@ -94,6 +94,7 @@ def cover(launches, features_of, most_seconds, chosen):
 def main(paths):
     launches = [launch for path in paths for launch in read_survey(path)]
     chosen = []
+    # The numbers are the most seconds that one launch may take for that goal.
     counts = {
         "instructions": cover(launches, instructions_of, 30, chosen),
         "edges": cover(launches, edges_of, 10, chosen),
