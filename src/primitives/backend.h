@@ -65,9 +65,9 @@ NT_OUTLINE int32_t nt_gather(nt_work *work, nt_view view, nt_window window);
 
 NT_OUTLINE uint64_t nt_sum(nt_work *work, nt_view view, nt_window window, nt_measure measure);
 
-/* Fills the histogram, and returns the lowest and highest keys in the window, if it has any. */
+/* Fills the histogram. By key, it returns the lowest and highest keys in it, if it has any. */
 NT_OUTLINE nt_window nt_fill_histogram(nt_work *work, nt_view view, nt_window window,
-                                       nt_measure measure);
+                                       nt_measure measure, const nt_binning *binning);
 
 /* The winner in the window, or 0. `listed`, unless 0, says that the window is the list's start. */
 NT_OUTLINE nt_key nt_run_race(nt_work *work, nt_view view, nt_window window, int32_t listed,

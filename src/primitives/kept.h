@@ -120,14 +120,14 @@ NT_OUTLINE nt_key nt_select_by_radix(nt_work *work, nt_view view, nt_window wind
                                      nt_measure measure, uint64_t goal) {
     window = nt_weighty_window(window, measure);
     for (uint32_t size = UINT32_MAX; size > NT_LIST_CAPACITY;) {
-        const nt_window seen = nt_fill_histogram(work, view, window, measure);
+        const nt_binning binning = nt_binning_by_key(window);
+        const nt_window seen = nt_fill_histogram(work, view, window, measure, &binning);
         const int32_t bucket = nt_choose_bucket(&work->histogram, measure, goal);
         if (bucket < 0) {
             return 0;
         }
-        const int32_t shift = nt_bucket_shift(window);
-        const nt_key high = window.high - ((nt_key)bucket << shift);
-        const nt_key span = ((nt_key)1 << shift) - 1;
+        const nt_key high = window.high - ((nt_key)bucket << binning.shift);
+        const nt_key span = ((nt_key)1 << binning.shift) - 1;
         window.low = high - seen.low > span ? high - span : seen.low;
         window.high = NT_MIN(high, seen.high);
         goal -= work->histogram.before_chosen;

@@ -3,109 +3,88 @@
 #ifndef NT_SAMPLERS_TYPICAL_H
 #define NT_SAMPLERS_TYPICAL_H
 
-#include "primitives/profile.h"
 #include "samplers/top_p.h"
 
-/* Typical keeps the narrowest of these bands that holds enough. A reach is the bits of half the
- * band's radius, so that reaches can be bisected as integers. */
-#define NT_LONGEST_REACH 0x7f7fffffU
-
-NT_INLINE nt_window nt_typical_band(nt_window window, double centre, uint32_t reach) {
-    const double radius = 2.0 * (double)nt_bits_float(reach);
-    return nt_window_at_most(nt_window_at_least(window, centre - radius), centre + radius);
+/* How many of the list's first `count` entries have a key of at least `low`. For one thread. */
+NT_INLINE int32_t nt_list_search(const nt_list *list, int32_t count, nt_key low) {
+    int32_t reaching = 0;
+    while (reaching < count) {
+        const int32_t middle = (reaching + count) / 2;
+        if (list->keys[middle] >= low) {
+            reaching = middle + 1;
+        } else {
+            count = middle;
+        }
+    }
+    return reaching;
 }
 
-/* The search for the shortest reach whose band has `goal` of a measure. */
-typedef struct nt_band_search {
-    nt_kept kept;
-    double centre;
-    nt_measure measure;
-    uint64_t goal;
-    nt_profile lower, upper; /* of the keys at which the band's two ends may lie */
-    uint32_t least, most;    /* the answer is in between */
-} nt_band_search;
-
-/* Whether the band has enough for certain, or else whether it may. */
-NT_INLINE bool nt_band_suffices(const nt_work *work, const nt_band_search *search, uint32_t reach,
-                                bool certainly) {
-    const nt_window band = nt_typical_band(search->kept.window, search->centre, reach);
-    const nt_range through = nt_measure_down_to(work, &search->lower, band.low);
-    const nt_range before = nt_measure_down_to(work, &search->upper, band.high + 1);
-    return certainly ? through.low >= before.high + search->goal
-                     : through.high >= before.low + search->goal;
+/* The measure of a band of the weighed list, which has `total` in all. For one thread. */
+NT_INLINE uint64_t nt_measure_in_list(const nt_list *list, int32_t count, uint64_t total,
+                                      nt_window band) {
+    const int32_t start = nt_list_search(list, count, band.high + 1);
+    const int32_t end = nt_list_search(list, count, band.low);
+    return end > start ? (end < count ? list->before[end] : total) - list->before[start] : 0;
 }
 
-/* The shortest reach that suffices, or the search's `most`. Each thread of the group tries one. */
-NT_OUTLINE uint32_t nt_shortest_reach(const nt_work *work, const nt_band_search *search,
-                                      bool certainly) {
-    uint32_t least = search->least;
-    for (uint32_t most = search->most; least < most;) {
+/* Each thread of the group tries one reach at a time. */
+NT_INLINE uint32_t nt_reach_in_list(nt_work *work, nt_kept kept, double centre, nt_measure measure,
+                                    uint64_t goal) {
+    const uint64_t total = nt_weigh_list(&work->list, kept.listed, measure);
+    nt_group_sync();
+    uint32_t least = 0;
+    for (uint32_t most = NT_LONGEST_REACH; least < most;) {
         const uint32_t step = (most - least) / (NT_GROUP_SIZE + 1) + 1;
         const uint32_t mine = least + (uint32_t)(nt_group_rank() + 1) * step - 1;
-        const int32_t failed =
-            nt_group_first(mine >= most || nt_band_suffices(work, search, mine, certainly));
+        const int32_t failed = nt_group_first(
+            mine >= most || nt_measure_in_list(&work->list, kept.listed, total,
+                                               nt_band(kept.window, centre, mine)) >= goal);
         least += (uint32_t)failed * step;
         most = failed < NT_GROUP_SIZE ? NT_MIN(least + step - 1, most) : most;
     }
     return least;
 }
 
-NT_INLINE void nt_begin_profiles(nt_work *work, nt_band_search *search) {
-    if (search->kept.listed) {
-        search->lower = search->upper = nt_profile_of_list(work, search->kept, search->measure);
-        return;
+/* The first histogram tells apart only the reaches of these eight binades below the longest. */
+#define NT_LIKELY_REACHES ((8U << 23) - 1)
+
+/* Radix selection among the tokens' reaches. After the first pass, only the few tokens between two
+ * bands are binned. */
+NT_INLINE uint32_t nt_reach_by_radix(nt_work *work, nt_kept kept, double centre, nt_measure measure,
+                                     uint64_t goal) {
+    nt_binning binning = nt_binning_by_key(kept.window);
+    binning.by_reach = true;
+    binning.centre = nt_centre_at(centre);
+    const nt_key last = nt_weighty_window(kept.window, measure).low;
+    const uint32_t upwards = nt_reach_of(binning.centre, nt_key_value(kept.first));
+    const uint32_t downwards = nt_reach_of(binning.centre, nt_key_value(last));
+    uint32_t most = NT_MAX(upwards, downwards);
+    uint32_t least = 0;
+    for (uint32_t start = most - NT_MIN(most, NT_LIKELY_REACHES);; start = least) {
+        binning.start = start;
+        binning.shift = nt_bucket_shift(most - start);
+        nt_fill_histogram(work, kept.view, nt_band(kept.window, centre, most), measure, &binning);
+        const int32_t bucket = nt_choose_bucket(&work->histogram, measure, goal);
+        if (bucket < 0) {
+            return NT_LONGEST_REACH;
+        }
+        most = NT_MIN(most, start + ((uint32_t)(bucket + 1) << binning.shift) - 1);
+        if (bucket > 0) {
+            least = start + ((uint32_t)bucket << binning.shift);
+            binning.hole = nt_band(kept.window, centre, least - 1);
+            goal -= work->histogram.before_chosen;
+        }
+        if (least == most || work->histogram.counts[bucket] == 1) {
+            return most;
+        }
     }
-    const nt_window window = nt_weighty_window(search->kept.window, search->measure);
-    const nt_profile whole = {work->list.before, 0, window,
-                              nt_fill_histogram(work, search->kept.view, window, search->measure),
-                              0};
-    search->lower = search->upper = whole;
-    search->upper.before = work->list.keys;
-    nt_read_histogram(work, search->measure, 0, &search->lower);
-    nt_read_histogram(work, search->measure, 0, &search->upper);
 }
 
-NT_INLINE void nt_narrow_profiles(nt_work *work, nt_band_search *search) {
-    const nt_window inner = nt_typical_band(search->kept.window, search->centre, search->least);
-    const nt_window outer = nt_typical_band(search->kept.window, search->centre, search->most);
-    const nt_window lower_ends = {outer.low, inner.low};
-    const nt_window upper_ends = {inner.high + 1, outer.high + 1};
-    nt_narrow_profile(work, search->kept.view, search->measure, lower_ends, &search->lower);
-    nt_narrow_profile(work, search->kept.view, search->measure, upper_ends, &search->upper);
-}
-
-/* Each round of profiles narrows the reach about 200-fold, until so few are left that they may all
- * end inside buckets. Those are settled by exact sums. */
-#define NT_FEW_REACHES 4
-
+/* A reach whose band has the same tokens as the narrowest that has `goal` of the measure. */
 NT_OUTLINE uint32_t nt_find_reach(nt_work *work, nt_kept kept, double centre, nt_measure measure,
                                   uint64_t goal) {
-    nt_band_search search;
-    search.kept = kept;
-    search.centre = centre;
-    search.measure = measure;
-    search.goal = goal;
-    search.least = 0;
-    search.most = NT_LONGEST_REACH;
-    nt_begin_profiles(work, &search);
-    for (uint32_t left = UINT32_MAX;; nt_narrow_profiles(work, &search)) {
-        search.least = nt_shortest_reach(work, &search, false);
-        search.most = kept.listed ? search.least : nt_shortest_reach(work, &search, true);
-        if (search.most - search.least <= NT_FEW_REACHES || search.most - search.least == left) {
-            break;
-        }
-        left = search.most - search.least;
-    }
-    while (search.least < search.most) {
-        const uint32_t middle = search.least + (search.most - search.least) / 2;
-        if (nt_sum(work, kept.view, nt_typical_band(kept.window, centre, middle), measure) >=
-            goal) {
-            search.most = middle;
-        } else {
-            search.least = middle + 1;
-        }
-    }
-    return search.most;
+    return kept.listed ? nt_reach_in_list(work, kept, centre, measure, goal)
+                       : nt_reach_by_radix(work, kept, centre, measure, goal);
 }
 
 /* A band that holds a prefix with enough mass will do, so no token below that band is kept. If
@@ -147,7 +126,7 @@ NT_OUTLINE nt_kept nt_cut_typical_p(nt_work *work, nt_kept kept) {
             nt_find_reach(work, kept, centre, nt_count_measure(), (uint64_t)extras->min_keep);
         reach = NT_MAX(reach, by_count);
     }
-    const nt_window band = nt_typical_band(kept.window, centre, reach);
+    const nt_window band = nt_band(kept.window, centre, reach);
     nt_keep_down_to(work, &kept, band.low);
     return nt_keep_from(work, kept, band.high);
 }

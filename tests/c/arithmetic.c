@@ -2,6 +2,7 @@
  * would pass the parity test.
  *
  * Sweeps take every n-th bit pattern, with n from the command line; 1 is exhaustive. */
+#include "base/band.h"
 #include "base/race.h"
 
 #include "harness.h"
@@ -202,6 +203,28 @@ static void no_token_outscores_its_ceiling(void) {
     }
 }
 
+/* ---- Bands ---------------------------------------------------------------------------------- */
+
+static bool is_in_band(double centre, uint32_t reach, float value) {
+    nt_window all = {nt_lowest_key(-FLT_MAX), nt_make_key(FLT_MAX, 0)};
+    return nt_in_window(nt_band(all, centre, reach), nt_make_key(value, 0));
+}
+
+static void a_reach_is_the_shortest_that_holds_its_value(void) {
+    rng random = {3};
+    for (uint32_t i = 0; i < 100000000 / (stride + 100); i++) {
+        float value = one_in(&random, 20) ? 0 : random_value(&random, false);
+        double centre = one_in(&random, 2) ? value : random_value(&random, false);
+        centre -= ldexp(centre * random_unit(&random), -(int)random_below(&random, 56));
+        uint32_t reach = nt_reach_of(nt_centre_at(centre), value);
+        if (!CHECK(reach <= NT_LONGEST_REACH && is_in_band(centre, reach, value) &&
+                       (reach == 0 || !is_in_band(centre, reach - 1, value)),
+                   "centre %a, value %a, reach %x", centre, value, reach)) {
+            return;
+        }
+    }
+}
+
 int main(int argc, char **argv) {
     if (argc > 1) {
         stride = (uint32_t)strtoul(argv[1], NULL, 10);
@@ -212,6 +235,7 @@ int main(int argc, char **argv) {
         errors_are_as_stated();
         bounds_are_as_stated();
         no_token_outscores_its_ceiling();
+        a_reach_is_the_shortest_that_holds_its_value();
     }
     return finish();
 }

@@ -2,6 +2,7 @@
 #include "backends/host/kernel.h"
 
 #include "backends/cpu/declined.h"
+#include "backends/cpu/histogram.h"
 #include "backends/cpu/race.h"
 #include "backends/cpu/reduce.h"
 #include "backends/cpu/search.h"

@@ -3,7 +3,6 @@
 #define NT_CPU_SEARCH_H
 
 #include "backends/cpu/batch.h"
-#include "backends/cpu/measure.h"
 #include "backends/cpu/sort.h"
 
 /* The first of the block's tokens in the window, or 0. */
@@ -141,44 +140,6 @@ NT_OUTLINE int32_t nt_gather(nt_work *work, nt_view view, nt_window window) {
     }
     nt_sort(work->list.before, count, work->list.keys);
     return count;
-}
-
-/* Adds the measure of each of the batch's tokens to the bucket that `buckets` gives it. */
-NT_INLINE void nt_add_measures(nt_batch *batch, const uint32_t *buckets, nt_measure measure,
-                               nt_histogram *histogram) {
-    const int32_t blocks = nt_pack_batch(batch);
-    for (int32_t i = 0; i < blocks; i++) {
-        nt_lanes_measure(&batch->lanes[i], measure, &batch->lanes[i]);
-    }
-    for (int32_t i = 0; i < batch->tokens; i++) {
-        histogram->measures[buckets[i]] += nt_round(*nt_value_at(batch->lanes, i));
-    }
-}
-
-NT_OUTLINE nt_window nt_fill_histogram(nt_work *work, nt_view view, nt_window window,
-                                       nt_measure measure) {
-    nt_histogram *histogram = &work->histogram;
-    const int32_t shift = nt_bucket_shift(window);
-    const int32_t blocks = nt_pick_blocks(work, window);
-    nt_window seen = {window.high, window.low};
-    memset(histogram, 0, sizeof *histogram);
-    for (int32_t first = 0; first < blocks; first += NT_BATCH_BLOCKS) {
-        nt_batch batch;
-        uint32_t buckets[NT_BATCH_BLOCKS * NT_BLOCK];
-        nt_open_batch(work, view, window, first, blocks, &batch);
-        nt_list_places(&batch);
-        for (int32_t i = 0; i < batch.tokens; i++) {
-            const nt_key key = nt_batch_key(&batch, i);
-            buckets[i] = (uint32_t)((window.high - key) >> shift);
-            histogram->counts[buckets[i]]++;
-            seen.low = NT_MIN(seen.low, key);
-            seen.high = NT_MAX(seen.high, key);
-        }
-        if (measure.kind != NT_COUNT) {
-            nt_add_measures(&batch, buckets, measure, histogram);
-        }
-    }
-    return seen;
 }
 
 #endif

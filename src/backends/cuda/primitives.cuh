@@ -369,12 +369,12 @@ NT_INLINE bool nt_weigh_kept_at_once(nt_work *work, nt_choice choice, nt_softmax
 }
 
 NT_OUTLINE nt_window nt_fill_histogram(nt_work *work, nt_view view, nt_window window,
-                                       nt_measure measure) {
+                                       nt_measure measure, const nt_binning *binning) {
     if (nt_group_leader()) {
         work->orders.measure = measure;
+        work->orders.binning = *binning;
     }
-    const nt_record seen =
-        nt_run_in_cluster(work, NT_TASK_HISTOGRAM, view, window, nt_bucket_shift(window));
+    const nt_record seen = nt_run_in_cluster(work, NT_TASK_HISTOGRAM, view, window, 0);
     if (nt_cluster_size() > 1) {
         const uint32_t bytes = sizeof work->histogram.measures + sizeof work->histogram.counts;
         nt_have_task_done(work, NT_TASK_SPREAD_HISTOGRAM, view, window, 0);

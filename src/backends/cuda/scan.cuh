@@ -154,11 +154,13 @@ NT_INLINE void nt_track_ends(nt_key key, nt_record *seen) {
 NT_INLINE void nt_bin_chunk(nt_work *work, nt_opened *chunk, nt_record *seen) {
     nt_histogram *histogram = &work->histogram;
     const nt_measure measure = work->orders.measure;
-    const nt_key high = work->orders.window.high;
-    const int32_t shift = work->orders.count;
+    const nt_binning *binning = &work->orders.binning;
+    chunk->inside &= ~nt_values_reaching(chunk->values, chunk->first, binning->hole.low) |
+                     nt_values_reaching(chunk->values, chunk->first, binning->hole.high + 1);
     while (chunk->inside) {
         const nt_key key = nt_next_key(chunk);
-        const uint32_t bucket = (uint32_t)((high - key) >> shift);
+        const uint32_t bucket = binning->by_reach ? nt_bucket_of_value(binning, nt_key_value(key))
+                                                  : nt_bucket_of_key(binning, key);
         atomicAdd(&histogram->counts[bucket], 1U);
         if (measure.kind != NT_COUNT) {
             nt_add_to_bucket(&histogram->measures[bucket],

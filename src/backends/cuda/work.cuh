@@ -109,6 +109,7 @@ typedef struct __attribute__((aligned(16))) nt_orders {
     uint32_t to_beat;      /* a ceiling, as nt_order gives it; 0 in a race's first round */
     uint32_t least_opened; /* the lowest ceiling that makes a block a contender */
     nt_range total;        /* of the mass that top-p cuts; 0 if that is the shortlist's own */
+    nt_binning binning;
     nt_rendering rendering;
     int32_t output_dtype; /* NEXTOK_U32 for a mask */
     void *output;
