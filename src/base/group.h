@@ -54,6 +54,11 @@ NT_INLINE int32_t nt_cluster_rank(void) {
     return 0;
 }
 
+/* A hint that this will soon be read. A CPU runs ahead by itself. */
+NT_INLINE void nt_expect(const void *address) {
+    (void)address;
+}
+
 /* Updates to memory that the group shares. Most return the old value. */
 NT_INLINE uint32_t nt_shared_add(uint32_t *target, uint32_t amount) {
     *target += amount;

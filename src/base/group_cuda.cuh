@@ -145,6 +145,10 @@ NT_INLINE int32_t nt_group_first(bool mine) {
 
 #endif
 
+NT_INLINE void nt_expect(const void *address) {
+    asm volatile("prefetch.global.L1 [%0];" : : "l"(address));
+}
+
 NT_INLINE uint32_t nt_shared_add(uint32_t *target, uint32_t amount) {
     return atomicAdd(target, amount);
 }

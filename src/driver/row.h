@@ -12,21 +12,48 @@
 #include "shard/round.h"
 #endif
 
-/* For the cluster's first group, once the leader has appended the row's token. */
-NT_OUTLINE void nt_follow_token(nt_work *work) {
+/* A history of more tokens than this is worth the cluster's synchronising, to scan it together. */
+#define NT_LONGEST_LONE_SCAN 16384
+
+NT_INLINE bool nt_scans_together(const nt_state *state) {
+    const nt_sequence_rules *sequence = &state->rules.sequence;
+    return state->position - state->oldest > NT_LONGEST_LONE_SCAN &&
+           (sequence->ngram_size || sequence->dry_window > NT_LONGEST_LONE_SCAN);
+}
+
+NT_INLINE uint32_t nt_scan_slot(nt_work *work, bool together, bool enters) {
+    if (together) {
+        nt_cluster_sync();
+    }
+    const nt_repeat_scan scan = nt_scan_of(&work->row.slot, !enters, enters);
+    return nt_run_repeat_scan(work, &scan, together);
+}
+
+/* For the cluster's first group, or `together` for all, once the leader has appended the row's
+ * token. */
+NT_OUTLINE void nt_follow_token(nt_work *work, bool together) {
     const nt_row *row = &work->row;
+    const bool leads = nt_cluster_rank() == 0;
     nt_group_sync();
-    if (row->state.position >= row->state.table_until) {
+    if (leads && row->state.position >= row->state.table_until) {
         nt_rebuild_table(&row->slot);
     }
-    if (row->state.rules.has_sequence_state) {
-        nt_repeat_scan scan;
+    if (!row->state.rules.has_sequence_state) {
+        return;
+    }
+    if (leads) {
         nt_begin_following(&row->slot, row->state.position - 1, true,
-                           row->state.rules.extras.steering ? row->next_feedback : 0.0F, &scan);
-        if (nt_open_edits(&row->slot, &scan, nt_run_repeat_scan(work, &scan))) {
-            nt_run_repeat_scan(work, &scan);
-        }
-        nt_close_edits(&row->slot, scan.edits);
+                           row->state.rules.extras.steering ? row->next_feedback : 0.0F);
+    }
+    const uint32_t repeats = nt_scan_slot(work, together, false);
+    if (leads) {
+        nt_open_edits(&row->slot, repeats);
+    }
+    if (repeats > 0) {
+        nt_scan_slot(work, together, true);
+    }
+    if (leads) {
+        nt_close_edits(&row->slot);
     }
 }
 
@@ -42,6 +69,7 @@ NT_INLINE nt_verdict nt_record_verdict(nt_work *work, const nt_job *job, nt_at r
     const bool needs_following =
         verdict.token >= 0 && row->appends &&
         (row->state.rules.has_sequence_state || row->state.position + 1 >= row->state.table_until);
+    const bool together = NT_RARELY(needs_following) && nt_scans_together(&row->state);
     nt_group_sync();
     if (nt_cluster_leader()) {
         nt_put_integer(&job->tokens, result, 0,
@@ -50,8 +78,8 @@ NT_INLINE nt_verdict nt_record_verdict(nt_work *work, const nt_job *job, nt_at r
             nt_push(&row->slot, &row->state, verdict.token);
         }
     }
-    if (NT_RARELY(needs_following) && nt_cluster_rank() == 0) {
-        nt_follow_token(work);
+    if (NT_RARELY(needs_following) && (together || nt_cluster_rank() == 0)) {
+        nt_follow_token(work, together);
     }
     return verdict;
 }

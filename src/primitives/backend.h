@@ -28,9 +28,9 @@ NT_INLINE void nt_cluster_meet(void);
 /* A hint that these logits may be the next to be read. */
 NT_INLINE void nt_expect_logits(const nt_job *job, nt_at source);
 
-/* For the cluster's first group. nt_scan_in_group, by as many threads as the back end has for it.
- */
-NT_INLINE uint32_t nt_run_repeat_scan(nt_work *work, const nt_repeat_scan *scan);
+/* nt_scan_in_group, by as many threads as the back end has for it. The cluster's first group calls
+ * it, or `together` all do, and it then ends as nt_cluster_sync does. */
+NT_INLINE uint32_t nt_run_repeat_scan(nt_work *work, const nt_repeat_scan *scan, bool together);
 
 /* Decides the work's row and writes its nt_outputs, unless nothing can be drawn. `proposal` is the
  * token to score, or the draft to test against the row's residual, or -1. On return no thread of

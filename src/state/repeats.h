@@ -62,10 +62,13 @@ NT_INLINE void nt_find_matches(nt_tail tail, int32_t *matches) {
 typedef struct nt_repeat_scan {
     const nt_state *state;
     nt_tail tail;
+    int32_t *matches;
     nt_token_table edits; /* with no capacity, edits are only counted */
     int32_t dry_length;   /* of the part of the tail that DRY sees */
     int32_t unbroken;     /* the tokens after the last breaker: no repeat counts as longer */
-    bool advances;        /* the slot's matches are still those before the last token */
+    int32_t allowed_length;
+    int32_t ngram_size;
+    bool advances; /* the slot's matches are still those before the last token */
 } nt_repeat_scan;
 
 /* Distances that a thread looks at together, so that their loads are in flight at once. */
@@ -97,7 +100,7 @@ NT_INLINE uint32_t nt_uses_of_last(nt_tail tail, int32_t first, int32_t step) {
 /* The match at a distance at which the last token stands too. */
 NT_INLINE int32_t nt_match_at(const nt_repeat_scan *scan, int32_t k) {
     const nt_tail tail = scan->tail;
-    int32_t *match = &scan->state->sequence.matches[k];
+    int32_t *match = &scan->matches[k];
     if (scan->advances) {
         const bool extends = k + 1 < tail.length && nt_back(tail, k + 1) == nt_back(tail, 1);
         *match = extends ? NT_MIN(*match + 1, tail.length - k) : 1;
@@ -105,17 +108,13 @@ NT_INLINE int32_t nt_match_at(const nt_repeat_scan *scan, int32_t k) {
     return *match;
 }
 
-/* The edit that a match k places back gives `token`, which came after it, or 0. */
-NT_INLINE uint32_t nt_repeat_edit(const nt_repeat_scan *scan, int32_t k, int32_t match,
-                                  int32_t token) {
-    const nt_sequence_rules *sequence = &scan->state->rules.sequence;
-    if (sequence->ngram_size && match >= sequence->ngram_size - 1) {
+/* The edit that a match k places back gives the token after it, or 0. DRY spares a breaker too. */
+NT_INLINE uint32_t nt_repeat_edit(const nt_repeat_scan *scan, int32_t k, int32_t match) {
+    if (scan->ngram_size && match >= scan->ngram_size - 1) {
         return NT_EDIT_BANS;
     }
     const int32_t length = NT_MIN(NT_MIN(match, scan->dry_length - k), scan->unbroken);
-    const bool spared = k >= scan->dry_length || length < sequence->dry_allowed_length ||
-                        nt_is_lone_breaker(scan->state, token);
-    return spared ? 0 : (uint32_t)length + 1;
+    return k >= scan->dry_length || length < scan->allowed_length ? 0 : (uint32_t)length + 1;
 }
 
 NT_INLINE void nt_add_sequence_edit(nt_token_table edits, int32_t token, uint32_t edit) {
@@ -141,12 +140,16 @@ NT_INLINE uint32_t nt_scan_repeats(const nt_repeat_scan *scan, int32_t thread, i
     NT_NO_UNROLL
     for (int32_t first = 1 + thread; first <= tail.length; first += NT_SCAN_WIDTH * threads) {
         const uint32_t uses = nt_uses_of_last(tail, first, threads);
+        for (uint32_t bits = uses & (uses - 1); bits; bits &= bits - 1) {
+            nt_expect(&scan->matches[first + nt_lowest_bit(bits) * threads]);
+        }
         for (uint32_t bits = uses | always; bits; bits &= bits - 1) {
             const int32_t k = first + nt_lowest_bit(bits) * threads;
             const int32_t match = uses >> nt_lowest_bit(bits) & 1U ? nt_match_at(scan, k) : 0;
             const int32_t token = nt_back(tail, k - 1);
-            const uint32_t edit = k <= tail.length ? nt_repeat_edit(scan, k, match, token) : 0;
-            if (edit > (token == last_token ? last_edit : 0)) {
+            const uint32_t edit = k <= tail.length ? nt_repeat_edit(scan, k, match) : 0;
+            if (edit > (token == last_token ? last_edit : 0) &&
+                (edit == NT_EDIT_BANS || !nt_is_lone_breaker(scan->state, token))) {
                 nt_add_sequence_edit(scan->edits, token, edit);
                 last_token = token;
                 last_edit = edit;

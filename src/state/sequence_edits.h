@@ -44,26 +44,50 @@ NT_OUTLINE uint32_t nt_ban_bad_words(const nt_slot *slot, nt_token_table edits) 
     return (uint32_t)count;
 }
 
-/* For the group, after a scan that counted `repeats` edits. Gives the scan an empty table whose
- * size follows the edits, as the cost should, and enters the bad words. True if the scan is to be
- * made again, to enter its own. */
-NT_OUTLINE bool nt_open_edits(const nt_slot *slot, nt_repeat_scan *scan, uint32_t repeats) {
-    const uint32_t bans = nt_ban_bad_words(slot, scan->edits);
-    if (repeats + bans > 0) {
-        scan->advances = false;
-        scan->edits.capacity = NT_CAPACITY_FOR(NT_MIN(repeats + bans, (uint32_t)scan->edits.vocab));
-        nt_clear(scan->edits.entries, scan->edits.capacity * (uint32_t)sizeof(nt_table_entry));
-        nt_group_sync();
-    }
-    if (bans > 0) {
-        nt_ban_bad_words(slot, scan->edits);
-    }
-    return repeats > 0;
+/* Describes a scan of the slot as it is. With `enters` it enters its edits, and else counts them.
+ */
+NT_INLINE nt_repeat_scan nt_scan_of(const nt_slot *slot, bool advances, bool enters) {
+    const nt_state *state = slot->state;
+    const nt_sequence_rules *sequence = &state->rules.sequence;
+    const nt_tail seen_by_dry = nt_tail_of(slot, state, sequence->dry_window);
+    const nt_last_breaker breaker = state->breaker;
+    nt_repeat_scan scan;
+    scan.state = state;
+    scan.tail = sequence->ngram_size ? nt_tail_of(slot, state, INT32_MAX) : seen_by_dry;
+    scan.matches = state->sequence.matches;
+    scan.edits = nt_sequence_table(slot, state);
+    scan.edits.capacity = enters ? scan.edits.capacity : 0;
+    scan.dry_length = seen_by_dry.length;
+    scan.unbroken = breaker.back ? breaker.back - breaker.length : seen_by_dry.length;
+    scan.allowed_length = sequence->dry_allowed_length;
+    scan.ngram_size = sequence->ngram_size;
+    scan.advances = advances;
+    return scan;
 }
 
-/* For the group. Turns the lengths of repeats into penalties, and makes the table the slot's. */
-NT_OUTLINE void nt_close_edits(const nt_slot *slot, nt_token_table edits) {
+/* For the group, after a scan that counted `repeats` edits. Gives the slot an empty table whose
+ * size follows the edits, as the cost should, and enters the bad words. */
+NT_OUTLINE void nt_open_edits(const nt_slot *slot, uint32_t repeats) {
+    nt_token_table edits = nt_sequence_table(slot, slot->state);
+    edits.capacity = 0;
+    const uint32_t bans = nt_ban_bad_words(slot, edits);
+    if (repeats + bans > 0) {
+        edits.capacity = NT_CAPACITY_FOR(NT_MIN(repeats + bans, (uint32_t)edits.vocab));
+        nt_clear(edits.entries, edits.capacity * (uint32_t)sizeof(nt_table_entry));
+    }
+    if (nt_group_leader()) {
+        slot->state->sequence_capacity = edits.capacity;
+    }
     nt_group_sync();
+    if (bans > 0) {
+        nt_ban_bad_words(slot, edits);
+    }
+}
+
+/* For the group. Turns the lengths of repeats into penalties. */
+NT_OUTLINE void nt_close_edits(const nt_slot *slot) {
+    nt_group_sync();
+    const nt_token_table edits = nt_sequence_table(slot, slot->state);
     NT_GROUP_FOR(i, (int32_t)edits.capacity) {
         const uint32_t edit = edits.entries[i].amount;
         if (edit) {
@@ -72,9 +96,6 @@ NT_OUTLINE void nt_close_edits(const nt_slot *slot, nt_token_table edits) {
                                                    : -nt_dry_penalty(&slot->state->rules.sequence,
                                                                      (int32_t)edit - 1));
         }
-    }
-    if (nt_group_leader()) {
-        slot->state->sequence_capacity = edits.capacity;
     }
 }
 
@@ -103,11 +124,11 @@ NT_INLINE bool nt_edits_lack_tokens(const nt_state *state) {
 }
 
 /* For the group, after a change to a slot that has sequence state. Follows it in all but the
- * sequence edits, and sets up the scan for those. The output from `first_new` on was added under
+ * sequence edits. The output from `first_new` on was added under
  * the slot's feedback, which now becomes `feedback`. With `only_appended`, that is all that has
  * changed. */
 NT_OUTLINE void nt_begin_following(const nt_slot *slot, int64_t first_new, bool only_appended,
-                                   float feedback, nt_repeat_scan *scan) {
+                                   float feedback) {
     nt_group_sync();
     nt_state *state = slot->state;
     const nt_sequence_rules *sequence = &state->rules.sequence;
@@ -120,38 +141,36 @@ NT_OUTLINE void nt_begin_following(const nt_slot *slot, int64_t first_new, bool 
     if (nt_has_budget(sequence)) {
         nt_follow_thought(slot);
     }
-    const nt_tail seen_by_dry = nt_tail_of(slot, state, sequence->dry_window);
     nt_last_breaker breaker = {0, 0, 0};
     if (sequence->breakers_length) {
-        breaker = nt_find_last_breaker(state, seen_by_dry, appended);
+        breaker =
+            nt_find_last_breaker(state, nt_tail_of(slot, state, sequence->dry_window), appended);
     }
-    scan->state = state;
-    scan->tail = sequence->ngram_size ? nt_tail_of(slot, state, INT32_MAX) : seen_by_dry;
-    scan->edits = nt_sequence_table(slot, state);
-    scan->edits.capacity = 0;
-    scan->dry_length = seen_by_dry.length;
-    scan->unbroken = breaker.back ? breaker.back - breaker.length : seen_by_dry.length;
-    scan->advances = appended == 1;
     nt_group_sync();
     if (nt_group_leader()) {
         state->feedback = feedback;
         state->breaker = breaker;
         state->sequence_status = nt_edits_lack_tokens(state) ? NEXTOK_STATUS_TRUNCATED : 0;
     }
+    nt_group_sync();
 }
 
 /* All of that, and the edits, by the group alone. */
 NT_OUTLINE void nt_follow_history(const nt_slot *slot, int64_t first_new, bool only_appended,
                                   float feedback) {
-    nt_repeat_scan scan;
-    nt_begin_following(slot, first_new, only_appended, feedback, &scan);
+    nt_begin_following(slot, first_new, only_appended, feedback);
+    nt_repeat_scan scan =
+        nt_scan_of(slot, only_appended && slot->state->position == first_new + 1, false);
     if (!scan.advances) {
-        nt_find_matches(scan.tail, slot->state->sequence.matches);
+        nt_find_matches(scan.tail, scan.matches);
     }
-    if (nt_open_edits(slot, &scan, nt_scan_in_group(&scan))) {
+    const uint32_t repeats = nt_scan_in_group(&scan);
+    nt_open_edits(slot, repeats);
+    if (repeats > 0) {
+        scan = nt_scan_of(slot, false, true);
         nt_scan_in_group(&scan);
     }
-    nt_close_edits(slot, scan.edits);
+    nt_close_edits(slot);
 }
 
 #endif

@@ -56,14 +56,20 @@ NT_INLINE nt_record nt_run_in_cluster(nt_work *work, nt_task task, nt_view view,
     return nt_cluster_combine(nt_run_task(work, task, view, window, count), nt_rule_of(task));
 }
 
-NT_INLINE uint32_t nt_run_repeat_scan(nt_work *work, const nt_repeat_scan *scan) {
+NT_INLINE uint32_t nt_run_repeat_scan(nt_work *work, const nt_repeat_scan *scan, bool together) {
     if (scan->tail.length == 0) {
         return 0;
     }
     if (nt_group_leader()) {
         work->repeat_scan = *scan;
     }
-    return (uint32_t)nt_run_task(work, NT_TASK_SCAN_REPEATS, NT_VIEW_RAW, {}, 0).first;
+    const nt_record edits =
+        nt_run_task(work, NT_TASK_SCAN_REPEATS, NT_VIEW_RAW, {}, together ? nt_cluster_size() : 1);
+    if (!together) {
+        return (uint32_t)edits.first;
+    }
+    nt_cluster_sync();
+    return (uint32_t)nt_cluster_combine(edits, NT_ADD_FIRST).first;
 }
 
 /* ---- The summary ---- */

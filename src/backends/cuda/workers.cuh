@@ -109,7 +109,9 @@ NT_OUTLINE void nt_do_rare_task(nt_task task) {
     } else if (task == NT_TASK_MERGE_HISTOGRAMS) {
         nt_merge_histograms(work, nt_worker());
     } else {
-        const uint32_t edits = nt_scan_repeats(&work->repeat_scan, nt_worker(), NT_WORKERS);
+        const uint32_t edits =
+            nt_scan_repeats(&work->repeat_scan, nt_cluster_rank() * NT_WORKERS + nt_worker(),
+                            work->orders.count * NT_WORKERS);
         nt_hand_in(work, nt_worker(), {edits, 0, 0, 0, 0}, NT_ADD_FIRST);
     }
 }

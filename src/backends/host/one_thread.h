@@ -8,8 +8,9 @@ NT_INLINE void nt_cluster_sync(void) {}
 
 NT_INLINE void nt_cluster_meet(void) {}
 
-NT_INLINE uint32_t nt_run_repeat_scan(nt_work *work, const nt_repeat_scan *scan) {
+NT_INLINE uint32_t nt_run_repeat_scan(nt_work *work, const nt_repeat_scan *scan, bool together) {
     (void)work;
+    (void)together;
     return nt_scan_in_group(scan);
 }
 

@@ -37,7 +37,7 @@ NT_INLINE void nt_fetch_to_l2([[maybe_unused]] const void *data, [[maybe_unused]
 NT_INLINE void nt_fetch_to_l1(const void *data, int32_t bytes) {
     NT_NO_UNROLL
     for (int32_t at = 32 * (int32_t)threadIdx.x; at < bytes; at += 32 * (int32_t)blockDim.x) {
-        asm volatile("prefetch.global.L1 [%0];" : : "l"((const char *)data + at));
+        nt_expect((const char *)data + at);
     }
 }
 
