@@ -83,7 +83,8 @@ class Engine:
             rest = [plain[name][0][len(state.output_ids) :] for name, state in self.states.items()]
             nodes = bigrams.draft(self._last_tokens(), rest, self.parents, step)
         self.stage.candidates[: len(nodes)] = nodes
-        self.stage.logits[: nodes.numel()] = bigrams.logits(nodes, DEVICE)
+        fed = self.stage.candidates[: len(nodes)].cpu()
+        self.stage.logits[: fed.numel()] = bigrams.logits(fed, DEVICE)
         result = self.stage.decode(*self._rows(len(self.parents)))
         self._commit(result)
         return nodes, result
@@ -179,6 +180,15 @@ def test_a_trees_path_names_the_accepted_nodes():
     engine.decode(plain_decoding())
     paths = engine.stage.backend.accepted_path(len(GREEDY) + 2, len(TREE))[:3].tolist()
     assert paths == [[0, -1, -1, -1, -1], [0, 2, -1, -1, -1], [0, 2, 4, -1, -1]]
+
+
+def test_dummy_drafts_leave_one_token_in_the_slot():
+    engine = Engine({"repeats": {"logit_bias": {7: 100}}}, parents=CHAIN)
+    engine.prefill()
+    engine.decode()
+    assert engine.stage.candidates[0].tolist() == [7] * len(CHAIN)
+    assert engine.states["repeats"].output_ids == [7, 7]
+    assert list(engine.stage.backend.requests.sampler.history(1).output) == [7, 7]
 
 
 def test_chunks_and_retractions_leave_no_trace():

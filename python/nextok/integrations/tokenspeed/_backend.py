@@ -29,6 +29,12 @@ def _misfits(config: Any) -> Iterator[str]:
         yield f"--logprob-order {config.logprob_order}"
 
 
+def _without_dummies(candidates: torch.Tensor) -> torch.Tensor:
+    """A request that has just been recovered or transferred gets copies of its last token as
+    drafts. The engine keeps one token of that step, so a slot must not accept more."""
+    return candidates.masked_fill((candidates == candidates[:, :1]).all(1, keepdim=True), -1)
+
+
 class Backend(SamplingBackend):  # type: ignore[misc]
     """The padding rows of a graph name slots that no request ever has. Their status is not read."""
 
@@ -84,7 +90,9 @@ class Backend(SamplingBackend):  # type: ignore[misc]
             status=self._status_of(sampling_info, requests),
             emitted=self._lengths[:requests],
         )
-        drafts = _trees.drafts(candidates, tree and tree.parents, sampler.vocab_size)
+        drafts = _trees.drafts(
+            _without_dummies(candidates), tree and tree.parents, sampler.vocab_size
+        )
         keywords = self._keywords(sampling_info, requests, nodes)
         sampler.verify(logits_output.next_token_logits, out=out, **drafts, **keywords)
         if tree is not None:
