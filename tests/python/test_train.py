@@ -324,6 +324,7 @@ MISTAKES = {
     "temperature requires grad": {"temperature": torch.ones(2, requires_grad=True)},
     "mask is of type torch.bool": {"mask": torch.ones(2, 40, dtype=torch.bool)},
     "must be packed": {"mask": torch.ones(2, 40, dtype=torch.int32)},
+    "the steps' kept_mask": {"mask": torch.ones(2, 40, dtype=torch.int32), "kept_ids": [[0], [1]]},
     "kept_ids has shape": {"kept_ids": [0, 1]},
     "kept_ids holds 40": {"kept_ids": [[0], [40]]},
     "kept_ids holds -3": {"kept_ids": [[0], [-3]]},
@@ -336,6 +337,13 @@ MISTAKES = {
 def test_refusals(message):
     with pytest.raises((TypeError, ValueError), match=message):
         logprobs(**{"x": torch.zeros(2, 40), "tokens": [0, 1], **MISTAKES[message]})
+
+
+@pytest.mark.parametrize("words", [1, 3, 6])
+def test_a_grammars_mask_may_be_narrower_or_wider_than_the_logits(words):
+    mask = torch.full((1, words), -1, dtype=torch.int32)
+    logprob = logprobs(torch.zeros(1, 70), [0], mask=mask).logprob
+    assert (-logprob).exp().item() == pytest.approx(min(32 * words, 70))
 
 
 def test_kept_sets_refuse_other_steps():

@@ -48,14 +48,9 @@ def _check_head(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> None:
             raise ValueError(f"{name} is on {tensor.device}; it must be with x, on {x.device}")
 
 
-def _flat_mask(mask: Array, tokens: Tensor, vocab_size: int) -> Tensor:
+def _flat_mask(mask: Array, tokens: Tensor) -> Tensor:
     words: Tensor = torch.as_tensor(mask, device=tokens.device)
     _check("mask", words, (torch.int32, torch.uint32), (*tokens.shape, "words"))
-    if words.shape[-1] > (vocab_size + 31) // 32:
-        raise ValueError(
-            f"mask has {words.shape[-1]} columns for {vocab_size} tokens; it must be packed into "
-            f"at most {(vocab_size + 31) // 32} int32 words"
-        )
     return words.view(torch.int32).reshape(-1, words.shape[-1])
 
 
@@ -81,6 +76,11 @@ def _entries(
             raise ValueError("mask is given beside KeptSets, which have their own masks")
         kept_ids, masks, mask_rows = (array.to(tokens.device) for array in kept_ids._whole())
         mask_rows = mask_rows.flatten()
+    elif masks is not None and masks.shape[-1] > (words := (vocab_size + 31) // 32):
+        raise ValueError(
+            f"mask has {masks.shape[-1]} columns for {vocab_size} tokens; beside kept_ids it must "
+            f"be the steps' kept_mask, of at most {words} words"
+        )
     ids = torch.as_tensor(kept_ids, device=tokens.device)
     _check("kept_ids", ids, _INTEGERS, (*tokens.shape, "n"))
     entries: tuple[Tensor, Tensor, Tensor] = operators.kept_entries(
@@ -135,7 +135,7 @@ def logprobs(
     _check("tokens", labels, _INTEGERS, tuple(x.shape[:-1]))
     labels = labels.to(torch.int64, copy=True)  # autograd cannot save a rollout's inference tensor
     vocab_size = x.shape[-1] if weight is None else weight.shape[0]
-    masks = None if mask is None else _flat_mask(mask, labels, vocab_size)
+    masks = None if mask is None else _flat_mask(mask, labels)
     rows = ids = ends = None
     if kept_ids is not None:
         rows, ids, ends = _entries(kept_ids, masks, labels, vocab_size)
