@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from harness import Backend, host, pack_mask, rounded
+from nextok import Params
 
 REFERENCE = Backend("reference", "cpu")
 FIELDS = ("tokens", "status", "logprob", "rank", "top_tokens", "kept_count", "kept_mask")
@@ -56,3 +57,27 @@ def test_a_nucleus_that_ends_within_the_error_of_an_estimate(backend, shape, tai
     logits[:, [5, 1500, 4000, -1]] = 0
     for seed in range(2):
         assert_as_reference(backend, logits, seed=seed, top_p=0.5, **options)
+
+
+@pytest.mark.parametrize("options", [{"dry_multiplier": 0.8}, {"no_repeat_ngram_size": 4}], ids=str)
+def test_a_long_history_is_followed_alike_by_a_whole_cluster(backend, shape, options):
+    """Few tokens are likely, so each step finds repeats all along the history."""
+    rows, vocab = shape
+    random = np.random.default_rng(0)
+    prompt = random.integers(24, size=17_000)
+    logits = random.standard_normal(vocab, np.float32) + 12 * (np.arange(vocab) < 24)
+    slots = list(range(min(rows, 2)))
+
+    def steps(on):
+        sampler, row = on.sampler(vocab, 2, None), on.put(logits.astype(np.float32))
+        sampler.start_many(
+            slots,
+            [Params(seed=1, bad_words=[[3, 4]], **options)] * len(slots),
+            [prompt] * len(slots),
+        )
+        batch = on.repeat(logits, rows)
+        for _ in range(4):
+            tokens = sampler.sample(batch, slots + [-1] * (rows - len(slots))).tokens
+            yield host(tokens).tolist(), host(sampler.process(row, [0]))[0, :24].tolist()
+
+    assert list(steps(backend)) == list(steps(REFERENCE))
