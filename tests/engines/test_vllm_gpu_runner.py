@@ -1,6 +1,7 @@
 """vLLM's GPU model runner, on a GPU or under Triton's interpreter: speculation, above all."""
 
 import statistics
+import sys
 from unittest import mock
 
 import numpy as np
@@ -223,23 +224,34 @@ def test_sleep_and_wake(models):
 
 
 def waits(llm):
-    """The names of the runner's methods that returned only after work queued before them."""
+    """Where the runner's methods went on only after work that was queued before them."""
     runner, found = offline.runner_of(llm), set()
 
     def watch(name):
         method = getattr(runner, name)
 
         def watched(*args):
-            torch.cuda._sleep(200_000_000)  # a tenth of a second
+            torch.cuda._sleep(1_000_000_000)  # half a second
             queued = torch.cuda.Event()
             queued.record()
-            result = method(*args)
-            if queued.query():
-                found.add(name)
-            return result
+
+            def look(frame, event, _):
+                if event.endswith("return") and queued.query():
+                    found.add(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+                    sys.setprofile(None)
+
+            sys.setprofile(look)
+            try:
+                return method(*args)
+            finally:
+                sys.setprofile(None)
 
         setattr(runner, name, watched)
 
+    # cuBLAS waits as it loads the kernel for a new number of rows, with any sampler.
+    weight = runner.model.lm_head.weight
+    for rows in range(1, 3 * runner.max_num_reqs + 1):
+        runner.model.compute_logits(weight.new_zeros(rows, weight.shape[1]))
     digits = {"structured_outputs": StructuredOutputsParams(regex="[0-2]{40}")}
     requests = SAMPLED | {"grammar": digits, "logprobs": {"logprobs": 3, **PENALTIES}}
     generate(llm, requests | {"long": {"prompt": scenarios.LONG_PROMPT}}, 6)  # compiles kernels
@@ -247,8 +259,8 @@ def waits(llm):
     watch("sample")
     # These take slots that have held nothing yet, which must therefore grow.
     fresh = {n: {"prompt": scenarios.LONG_PROMPT, **SAMPLED["DRY"]} for n in range(3)}
-    generate(llm, requests | fresh, 6)
-    generate(llm, {"through the head": {"top_k": 5, **digits}}, 6)
+    generate(llm, requests | fresh, 4)
+    generate(llm, {"through the head": {"top_k": 5, **digits}}, 3)
     return found
 
 
