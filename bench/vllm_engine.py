@@ -73,7 +73,7 @@ class WorkerExtension:
     """Methods that vLLM adds to its worker."""
 
     def use_head(self: Any, is_used: bool) -> None:
-        from nextok.integrations._logit_trace import MOST_ROWS
+        from nextok.integrations._head_limits import MOST_ROWS
 
         if heads := getattr(self, "nextok_heads", None):
             heads.most_rows = MOST_ROWS[self.device.type] if is_used else 0

@@ -16,7 +16,6 @@ GREEDY = {"temperature": 0}
 BOUNDED = {
     "greedy": GREEDY,
     "temperature": {"seed": 1},
-    "top-p": SEEDED["seed 0"],
     "top-k": {"seed": 2, "top_k": 5, "top_p": 0.9, "logit_bias": {400: 9}, **PENALTIES},
     "logprobs": {"seed": 3, "min_p": 0.05, "logprobs": 3},
     "grammar": {"seed": 4, "structured_outputs": StructuredOutputsParams(regex="[0-2]{40}")},
@@ -78,6 +77,12 @@ def the_matmul_runs_where_it_is_faster(probe):
     short = GREEDY | {"prompt": {"prompt_token_ids": [300]}}
     for rows, matmuls in [(probe.heads.most_rows, 0), (probe.heads.most_rows + 1, 1)]:
         assert probe.run(dict.fromkeys(range(rows), short), 1)[1] == matmuls
+
+
+def top_p_alone_keeps_the_head_on_a_gpu_only_by_itself(probe):
+    nucleus = {"top-p": SEEDED["seed 0"]}
+    assert probe.run(nucleus)[1] == 0
+    assert probe.run(nucleus | {"beside it": GREEDY}, 1)[1] == offline.ON_GPU
 
 
 def new_weights_give_new_tokens(probe):
@@ -164,6 +169,7 @@ def a_head_that_does_not_fit_is_left_with_a_reason(probe):
 CHECKS = [
     bounds_give_the_dense_heads_tokens,
     the_matmul_runs_where_it_is_faster,
+    top_p_alone_keeps_the_head_on_a_gpu_only_by_itself,
     bias_scale_and_softcap_are_read,
     a_head_that_does_not_fit_is_left_with_a_reason,
     new_weights_give_new_tokens,

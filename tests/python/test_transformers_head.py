@@ -91,7 +91,7 @@ def test_only_the_first_pass_runs_the_dense_head(model, dense_passes, options):
     for head in (False, True):
         torch.manual_seed(0)
         dense_passes.clear()
-        runs.append(generate(model, head=head, **options, **FUSED).tolist())
+        runs.append(generate(model, PROMPTS[:1], head=head, **options, **FUSED).tolist())
         assert dense_passes.count(model.lm_head) == (1 if head else 12)
     assert runs[0] == runs[1]
 
@@ -121,6 +121,12 @@ def test_an_assistant_with_a_head_stops_only_when_it_is_unsure(model):
 def test_many_rows_take_the_dense_matmul(model, heads, dense_passes):
     generate(model, PROMPTS * 100, head=True, **FUSED)
     assert (heads, dense_passes.count(model.lm_head)) == ([], 12)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_so_do_two_rows_of_top_p_alone_on_a_gpu(model, heads, rows):
+    generate(model, PROMPTS[:rows], head=True, do_sample=True, top_k=0, top_p=0.8, **FUSED)
+    assert bool(heads) == (rows == 1 or model.device.type == "cpu")
 
 
 @pytest.mark.parametrize(("drafts", "passes"), [(4, 1), (40, 2)])

@@ -13,9 +13,6 @@ from nextok._head import Head
 
 torch: Any = importlib.import_module("torch")
 
-# With more rows than this in a step, the dense matmul is faster than a `Head`.
-MOST_ROWS = {"cpu": 16, "cuda": 8}
-
 _CASTS = ("to", "float", "type_as", "contiguous", "clone")
 
 

@@ -6,6 +6,7 @@ import importlib
 from typing import Any
 
 from nextok._frameworks import Array
+from nextok.integrations._head_limits import most_rows
 from nextok.integrations.transformers import _extra_params
 from nextok.integrations.transformers._constraint import Constraint
 from nextok.integrations.transformers._frames import GenerateCall
@@ -48,9 +49,15 @@ class Generation:
         )
         if self.wants_head and shows_rows and model is self.model:
             warn_of_dense_head(model, "output_scores and output_logits need every logit")
-        elif self.wants_head:
-            tap.attach(len(self.call.prompts), self.call.prompts.device)
+        elif self.wants_head and len(self.call.prompts) <= (most := self._most_head_rows()):
+            tap.attach(self.call.prompts.device, most)
         return tap
+
+    def _most_head_rows(self) -> int:
+        config = self.call.config
+        cuts = {"top_k": config.top_k, "top_p": config.top_p} | self.extra
+        top_p = cuts["top_p"] if config.do_sample and cuts["top_p"] is not None else 1
+        return most_rows(self.call.prompts.device.type, cuts["top_k"] or 0, top_p)
 
     def masks(self, drafts: Array = None) -> dict[str, Array]:
         return self.constraint.masks(drafts) if self.constraint else {}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from nextok._frameworks import Array
 from nextok._head import Head
-from nextok.integrations._logit_trace import MOST_ROWS, LogitForm, LogitTrace, UnservedError
+from nextok.integrations._logit_trace import LogitForm, LogitTrace, UnservedError
 
 torch: Any = importlib.import_module("torch")
 
@@ -29,12 +29,12 @@ _prepared: weakref.WeakKeyDictionary[Any, _Prepared] = weakref.WeakKeyDictionary
 class _StandIn:
     """Runs in place of the LM head. With a `head`, it keeps its input and gives logits of zero."""
 
-    def __init__(self, linear: Any) -> None:
+    def __init__(self, linear: Any, most_rows: int) -> None:
         self.linear = linear
         self.head: Head | None = None
         self.hidden: Array = None  # of the last pass, unless that leaves the draw to its logits
         self.trace: LogitTrace | None = LogitTrace()
-        self._most_rows = MOST_ROWS[linear.weight.device.type]
+        self._most_rows = most_rows
 
     def forward(self, hidden: Array) -> Array:
         if self.head is not None and hidden.shape[0] * hidden.shape[1] <= self._most_rows:
@@ -67,16 +67,14 @@ class HeadTap:
         self._stand_in: _StandIn | None = None
         self._steps = 0
 
-    def attach(self, rows: int, device: Any) -> None:
-        """For steps of at least so many rows, whose sampler is on `device`."""
-        if rows > MOST_ROWS.get(device.type, 0):
-            return
+    def attach(self, device: Any, most_rows: int) -> None:
+        """For a sampler on `device`. Steps with more rows run the dense matmul."""
         try:
             linear, path = _find_linear(self.model, device)
         except UnservedError as reason:
             warn_of_dense_head(self.model, reason)
             return
-        self._stand_in = _StandIn(linear)
+        self._stand_in = _StandIn(linear, most_rows)
         self.model = _with_forward(self.model, path, self._stand_in.forward)
         self.model.register_forward_hook(self._stand_in.after_the_model)
 

@@ -11,8 +11,8 @@ from nextok._head import Head
 from nextok._params import Params
 from nextok._results import Result
 from nextok._sampler import Sampler
+from nextok.integrations._head_limits import MOST_ROWS
 from nextok.integrations._hooks import wrap
-from nextok.integrations._logit_trace import MOST_ROWS
 from nextok.integrations.vllm._requests import Requests
 from nextok.integrations.vllm._tap import Tap
 
@@ -85,11 +85,8 @@ class Heads:
         self.tap.prepare(self._runner.model.compute_logits, hidden)
         if self._are_outdated:
             self._refresh()
-        self.tap.skips = (
-            self.tap.head is not None
-            and batch.logits_indices.shape[0] <= self.most_rows
-            and self._requests.suits_head[batch.idx_mapping_np].all()
-        )
+        most_rows = self._requests.head_rows[batch.idx_mapping_np].min(initial=self.most_rows)
+        self.tap.skips = self.tap.head is not None and batch.logits_indices.shape[0] <= most_rows
         if self.tap.skips and grammars is not None:  # which vLLM drops for logits of no rows
             self._runner.structured_outputs_worker.apply_grammar_bitmask(
                 None, batch, grammars.structured_output_request_ids, grammars.grammar_bitmask

@@ -4,6 +4,7 @@ from typing import Any
 
 from nextok import _native
 from nextok._params import Params
+from nextok.integrations._head_limits import most_rows
 from nextok.integrations._options import LONGEST_THOUGHT, Options
 
 _SAME_NAME = (
@@ -49,7 +50,14 @@ def _thinking(budget: int, reasoning: Any) -> dict[str, Any]:
     }
 
 
-def suits_head(sampling: Any, config: Any) -> bool:
+def head_rows(sampling: Any, config: Any) -> int:
+    if not _suits_head(sampling, config):
+        return 0
+    top_p = 1 if sampling.min_p > 0 else sampling.top_p  # vLLM clears a greedy request's cuts
+    return most_rows(config.device_config.device_type, sampling.top_k, top_p)
+
+
+def _suits_head(sampling: Any, config: Any) -> bool:
     """Whether docs/head.md lists the request as fast. A head gives the right results for any
     other too, but from whole rows, and vLLM's matmul computes those faster."""
     model, speculation = config.model_config, config.speculative_config

@@ -26,7 +26,7 @@ class Requests:
 
     Attributes:
         served: For each slot, whether its rows are nextok's.
-        suits_head: Whether they are, and a head's bounds serve them.
+        head_rows: The most rows of a step in which a head is faster for them, or 0.
     """
 
     def __init__(self, runner: Any, stock: Stock) -> None:
@@ -37,7 +37,7 @@ class Requests:
             reserved_history=_RESERVED_HISTORY,
         )
         self.served = np.zeros(runner.max_num_reqs, bool)
-        self.suits_head = np.zeros_like(self.served)
+        self.head_rows = np.zeros(runner.max_num_reqs, np.int32)
         self.logprobs = WantedLogprobs(runner.max_num_reqs, MAX_LOGPROB_TOKEN_IDS)
         self._stock = stock
         self._config = runner.vllm_config
@@ -49,7 +49,7 @@ class Requests:
 
     def _route(self, slot: int, sampling: Any) -> None:
         """Chooses the request's sampler. An exception from here would end the engine."""
-        self.served[slot] = self.suits_head[slot] = False
+        self.served[slot], self.head_rows[slot] = False, 0
         self.logprobs.clear(slot)
         try:
             if feature := self._stock.offer(slot, sampling):
@@ -79,7 +79,7 @@ class Requests:
             if isinstance(params, Exception):
                 self._refuse(new.req_id, slot, params)
             else:
-                self.suits_head[slot] = _params.suits_head(new.sampling_params, self._config)
+                self.head_rows[slot] = _params.head_rows(new.sampling_params, self._config)
                 tokens, length = new.prefill_token_ids, new.prompt_len
                 arrivals.append(Arrival(new.req_id, slot, params, tokens[:length], tokens[length:]))
         start_all(self.sampler, arrivals, self._refuse)

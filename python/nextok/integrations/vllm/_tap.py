@@ -11,8 +11,9 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
 from nextok._head import Head
+from nextok.integrations._head_limits import MOST_ROWS
 from nextok.integrations._hooks import wrap
-from nextok.integrations._logit_trace import MOST_ROWS, LogitTrace, UnservedError
+from nextok.integrations._logit_trace import LogitTrace, UnservedError
 
 _logger = init_logger("vllm.nextok")
 
