@@ -69,10 +69,6 @@ void stage_restart(stage *s, int round);
 /* The call that is timed. Steps run in order from 0 after a restart. */
 void stage_step(stage *s, int step);
 
-/* Equal for the cases on a stage whose steps take the very same arguments. */
-enum { STAGE_SIGNATURES = 1024 };
-int stage_signature(const stage *s);
-
 /* Whether the steps since the last restart gave valid results. */
 bool stage_is_valid(stage *s);
 

@@ -14,9 +14,7 @@ extern "C" {
 
 enum { THREADS = 512, LOADS = 4, MIN_REPLAYS = 3, MAX_REPLAYS = 11 };
 
-/* One graph serves every case with the same arguments. */
 typedef struct gpu_timer {
-    cudaGraphExec_t graphs[STAGE_SIGNATURES];
     double floor;
     double between; /* what comes between two steps takes this long */
 } gpu_timer;
@@ -154,34 +152,23 @@ static timing gpu_time(stage *s, double seconds) {
         timer->between = s->config.warm ? 0 : time_model(s, 4 * seconds);
         timer->floor = time_floor(s, seconds) - timer->between;
     }
-    cudaGraphExec_t *graph = &timer->graphs[stage_signature(s)];
-    /* A graph gives a hard row more processors only if it has been captured with one. */
-    if (*graph && s->playing->group->first_row) {
-        CHECK(cudaGraphExecDestroy(*graph));
-        *graph = NULL;
+    /* Any graph would give the same tokens, but its launches suit the requests that it was
+     * captured with, as an eager call's do. */
+    stage_restart(s, 0);
+    stage_step(s, 0); /* loads the kernels */
+    begin_capture();
+    for (int step = 0; step < s->steps; step++) {
+        run_model(s, step);
+        stage_step(s, step);
     }
-    if (!*graph) {
-        stage_restart(s, 0);
-        stage_step(s, 0); /* loads the kernels */
-        begin_capture();
-        for (int step = 0; step < s->steps; step++) {
-            run_model(s, step);
-            stage_step(s, step);
-        }
-        *graph = end_capture();
-    }
-    timing result = {time_graph(s, *graph, true, seconds) - timer->between, timer->floor};
+    cudaGraphExec_t graph = end_capture();
+    timing result = {time_graph(s, graph, true, seconds) - timer->between, timer->floor};
+    CHECK(cudaGraphExecDestroy(graph));
     return result;
 }
 
 static void gpu_forget(stage *s) {
-    gpu_timer *timer = (gpu_timer *)s->timer;
-    for (int i = 0; timer && i < STAGE_SIGNATURES; i++) {
-        if (timer->graphs[i]) {
-            CHECK(cudaGraphExecDestroy(timer->graphs[i]));
-        }
-    }
-    free(timer);
+    free(s->timer);
 }
 
 static const char *gpu_open(void) {

@@ -475,14 +475,6 @@ void stage_step(stage *s, int step) {
     }
 }
 
-int stage_signature(const stage *s) {
-    const bench_case *c = s->playing;
-    const bool has_odd_row = c->group->first_row != NULL;
-    return has_odd_row << 9 | c->settings.row_arrays << 8 | c->settings.processed << 7 |
-           c->settings.kept << 6 | (int)c->group->call << 4 | c->group->repeats << 3 |
-           c->group->draft_probs << 2 | has_mask(c) << 1 | (c->settings.logprobs > 0);
-}
-
 /* ---- Checking ---- */
 
 static bool is_raw_logprob(const stage *s, int row, int token, float logprob) {

@@ -66,7 +66,8 @@ if(NEXTOK_HAS_CUDA)
   add_library(nextok_cuda OBJECT ${cuda_sources})
   target_link_libraries(nextok_cuda PRIVATE nextok_options CUDA::toolkit)
   list(APPEND objects $<TARGET_OBJECTS:nextok_cuda>)
-  nextok_add_backend(nextok_cuda_rows cuda backends/cuda/step.cu backends/cuda/shard.cu)
+  nextok_add_backend(nextok_cuda_rows cuda backends/cuda/step.cu backends/cuda/shard.cu
+                     backends/cuda/short/kernel.cu)
   list(APPEND libraries CUDA::cudart_static stdc++)
 endif()
 

@@ -92,6 +92,7 @@ static void replace_running(nextok_sampler *sampler, nt_slot_entry *entry, nt_re
     sampler->shard.slots_that_gather[entry->running.gathering]--;
     sampler->shard.slots_that_gather[next.gathering]++;
     sampler->hard_slots += next.is_hard - entry->running.is_hard;
+    sampler->uncommon_slots += next.is_uncommon - entry->running.is_uncommon;
     replace_record(sampler, &entry->running, next, stream);
 }
 

@@ -257,6 +257,7 @@ static nextok_error prepare_record(nextok_sampler *sampler, nextok_params *param
     if (command->has_rules) {
         record.params = params;
         record.is_hard = command->rules.sampling.is_hard;
+        record.is_uncommon = !command->rules.is_common;
         record.needs = room_for_lists(&command->rules);
         record.gathering = nt_gathering_for(&command->rules);
     }

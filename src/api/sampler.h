@@ -39,6 +39,7 @@ typedef struct nt_request_record {
     uint64_t stamp;
     nt_gathering gathering;
     bool is_hard;
+    bool is_uncommon;
 } nt_request_record;
 
 typedef struct nt_slot_entry {
@@ -77,6 +78,7 @@ struct nextok_sampler {
     char *own_storage; /* where those parts begin */
     size_t memory_held;
     int32_t hard_slots;          /* whose running request is_hard */
+    int32_t uncommon_slots;      /* or is_uncommon */
     nt_softmax *draft_softmaxes; /* on the device; room for nt_most_draft_logits */
     nt_mailbox *mailbox;
     uint64_t clock; /* see api/growth.h */

@@ -57,19 +57,20 @@ NT_OUTLINE void nt_follow_token(nt_work *work, bool together) {
     }
 }
 
+/* Whether appending a token takes nt_follow_token too. */
+NT_INLINE bool nt_needs_following(const nt_row *row) {
+    return row->appends && (row->state.rules.has_sequence_state ||
+                            row->state.position + 1 >= row->state.table_until);
+}
+
 /* Writes the row's token and appends it. The status that this gives is all of the row's. */
-NT_INLINE nt_verdict nt_record_verdict(nt_work *work, const nt_job *job, nt_at result,
-                                       nt_verdict verdict) {
-    nt_row *row = &work->row;
+NT_INLINE nt_verdict nt_write_verdict(nt_row *row, const nt_job *job, nt_at result,
+                                      nt_verdict verdict) {
     verdict.status |= row->status;
     if (NT_RARELY(verdict.token < 0)) {
         verdict.status = row->runs ? NEXTOK_STATUS_EMPTY : row->status;
         nt_blank_outputs(job, result);
     }
-    const bool needs_following =
-        verdict.token >= 0 && row->appends &&
-        (row->state.rules.has_sequence_state || row->state.position + 1 >= row->state.table_until);
-    const bool together = NT_RARELY(needs_following) && nt_scans_together(&row->state);
     nt_group_sync();
     if (nt_cluster_leader()) {
         nt_put_integer(&job->tokens, result, 0,
@@ -78,7 +79,16 @@ NT_INLINE nt_verdict nt_record_verdict(nt_work *work, const nt_job *job, nt_at r
             nt_push(&row->slot, &row->state, verdict.token);
         }
     }
-    if (NT_RARELY(needs_following) && (together || nt_cluster_rank() == 0)) {
+    return verdict;
+}
+
+/* That, and all that follows from the token. */
+NT_INLINE nt_verdict nt_record_verdict(nt_work *work, const nt_job *job, nt_at result,
+                                       nt_verdict verdict) {
+    const bool follows = verdict.token >= 0 && nt_needs_following(&work->row);
+    const bool together = NT_RARELY(follows) && nt_scans_together(&work->row.state);
+    verdict = nt_write_verdict(&work->row, job, result, verdict);
+    if (NT_RARELY(follows) && (together || nt_cluster_rank() == 0)) {
         nt_follow_token(work, together);
     }
     return verdict;

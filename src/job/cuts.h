@@ -18,7 +18,7 @@ NT_INLINE bool nt_top_p_keeps(float top_p, uint64_t before, uint64_t total) {
 /* What min-p leaves of a window whose first value is `top`. */
 NT_INLINE nt_window nt_min_p_window(const nt_row *row, nt_window window, float top) {
     const nt_sampling *sampling = &row->state.rules.sampling;
-    return nt_window_at_least(window, row->linear
+    return nt_window_at_least(window, nt_is_linear(row)
                                           ? (double)top * (double)sampling->min_p
                                           : (double)top + (double)sampling->cut_temperature *
                                                               (double)nt_log(sampling->min_p));

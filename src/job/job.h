@@ -92,8 +92,10 @@ typedef struct nt_job {
     nt_column scored; /* the tokens of a score call */
     nt_outputs outputs;
     nt_drafts drafts;
-    int32_t ids;        /* the whole vocabulary */
-    int32_t hard_slots; /* how many slots are hard when the call is made; only a hint */
+    int32_t ids; /* the whole vocabulary */
+    /* These two are as the slots are when the call is made, and only hints. */
+    int32_t hard_slots;
+    bool has_uncommon_slots;
     nt_sharding sharding;
 } nt_job;
 
@@ -207,7 +209,7 @@ NT_INLINE void nt_admit_shard(const nt_job *job, nt_at source, nt_row *row) {
 /* Applies the optional index and position arrays. False if one holds a bad value. */
 NT_LEAF bool nt_admit_row_arrays(const nt_job *job, nt_form form, nt_place place, nt_row *row) {
     row->appends = nt_row_appends(job, place.request);
-    if (nt_given(&job->logits_rows)) {
+    if (NT_UNCOMMONLY(nt_given(&job->logits_rows))) {
         const int64_t index = nt_integer(&job->logits_rows, place.source);
         if (index < 0 || index >= job->logits_count) {
             return false;
@@ -277,7 +279,7 @@ NT_INLINE void nt_admit(const nt_job *job, nt_form form, const nt_place *place, 
         row->status = NEXTOK_STATUS_FULL;
         return;
     }
-    if (form.has_slots && NT_RARELY(row->state.thought.forced)) {
+    if (NT_UNCOMMONLY(form.has_slots && NT_RARELY(row->state.thought.forced))) {
         nt_force_token(row);
     }
     row->status = nt_first_needed(&row->state) < row->state.oldest ? NEXTOK_STATUS_TRUNCATED : 0;

@@ -6,6 +6,14 @@
 #include "spec/steering.h"
 #include "state/slot.h"
 
+/* A kernel that decides only rows of logits whose request is_common, and no drafts, defines this as
+ * 1, and is then without the code for anything else. */
+#ifndef NT_ONLY_COMMON_ROWS
+#define NT_ONLY_COMMON_ROWS 0
+#endif
+
+#define NT_UNCOMMONLY(condition) (!NT_ONLY_COMMON_ROWS && (condition))
+
 /* The most drafts that a row can assume to have been appended. */
 #define NT_MAX_ASSUMED 15
 
@@ -104,13 +112,17 @@ NT_INLINE nt_view nt_next_view(nt_view view, uint32_t found, bool has_token) {
     return has_token ? view : view & ~NT_VIEW_NO_STOPS;
 }
 
+NT_INLINE bool nt_is_linear(const nt_row *row) {
+    return NT_UNCOMMONLY(row->linear);
+}
+
 NT_INLINE int32_t nt_block_count(const nt_row *row) {
     return NT_CEIL_DIV(row->vocab, NT_BLOCK);
 }
 
 /* Every token that is not banned. */
 NT_INLINE nt_window nt_live_window(const nt_row *row) {
-    const nt_window window = {nt_lowest_key(row->linear ? 0x1p-149F : -FLT_MAX),
+    const nt_window window = {nt_lowest_key(nt_is_linear(row) ? 0x1p-149F : -FLT_MAX),
                               nt_make_key(FLT_MAX, 0)};
     return window;
 }
@@ -126,7 +138,7 @@ NT_INLINE uint32_t nt_allowed_word(const nt_row *row, nt_view view, int32_t bloc
     if ((view & NT_VIEW_BANS) && row->mask) {
         word = block < row->mask_words ? row->mask[block] : 0;
     }
-    if ((view & NT_VIEW_BANS) && row->allowed) {
+    if (NT_UNCOMMONLY((view & NT_VIEW_BANS) && row->allowed)) {
         word &= row->allowed[block];
     }
     return word;
@@ -138,7 +150,7 @@ NT_INLINE uint32_t nt_touched_word(const nt_row *row, nt_view view, int32_t bloc
     }
     uint32_t word = nt_is_revised(view) ? UINT32_MAX : row->touched[block];
     NT_NO_UNROLL
-    for (int32_t i = 0; i < row->pending_count; i++) {
+    for (int32_t i = 0; NT_UNCOMMONLY(i < row->pending_count); i++) {
         word |=
             nt_block_of(row->pending[i].token) == block ? nt_token_bit(row->pending[i].token) : 0;
     }
@@ -147,7 +159,7 @@ NT_INLINE uint32_t nt_touched_word(const nt_row *row, nt_view view, int32_t bloc
 
 NT_INLINE nt_tally nt_row_tally(const nt_row *row, int32_t token) {
     nt_tally tally = nt_table_tally(row->slot.table, row->origin + token);
-    if (NT_RARELY(row->state.sequence_capacity)) {
+    if (NT_UNCOMMONLY(NT_RARELY(row->state.sequence_capacity))) {
         tally.sequence_edit =
             nt_table_tally(nt_sequence_table(&row->slot, &row->state), row->origin + token).bias;
     }
@@ -202,7 +214,7 @@ NT_LEAF float nt_edited_value(const nt_row *row, nt_view view, int32_t token, fl
         return -INFINITY;
     }
     NT_NO_UNROLL
-    for (int32_t i = 0; i < row->pending_count; i++) {
+    for (int32_t i = 0; NT_UNCOMMONLY(i < row->pending_count); i++) {
         const nt_pending pending = row->pending[i];
         tally.in_prompt += pending.token == token ? (uint32_t)pending.in_prompt : 0;
         tally.in_output += pending.token == token ? (uint32_t)pending.in_output : 0;
@@ -327,7 +339,7 @@ typedef enum nt_draw {
 NT_INLINE nt_race nt_row_race(const nt_row *row, nt_draw draw) {
     const nt_race race = {nt_row_noise(row, draw == NT_DRAW_PLAIN ? (uint32_t)NT_PURPOSE_DRAW
                                                                   : row->residual.purpose),
-                          row->state.rules.sampling.inverse_temperature, row->linear,
+                          row->state.rules.sampling.inverse_temperature, nt_is_linear(row),
                           draw == NT_DRAW_RESIDUAL ? &row->residual : NULL};
     return race;
 }

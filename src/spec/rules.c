@@ -159,6 +159,14 @@ static bool is_hard(const nt_rules *rules) {
     return rules->sampling.has_extras && first != NT_MIN_P && !nt_tokens_seen_by(first);
 }
 
+static bool is_common(const nt_rules *rules) {
+    const nt_sampling *sampling = &rules->sampling;
+    const bool lists = sampling->top_k <= NT_LARGEST_COMMON_K &&
+                       sampling->cuts != NT_PLAN(NT_MIN_P, NT_TOP_P, NT_TOP_K, 0);
+    return !sampling->has_extras && !rules->has_sequence_state && !rules->restricted &&
+           rules->editing.most_raised < INFINITY && (sampling->greedy || lists);
+}
+
 nt_rules nt_plan_rules(const nextok_params *given, int32_t vocab) {
     nextok_params params = *given;
     if (params.top_k > 0 && params.convention != NEXTOK_CONVENTION_LLAMA_CPP) {
@@ -186,6 +194,7 @@ nt_rules nt_plan_rules(const nextok_params *given, int32_t vocab) {
     take_temperature(&params, &rules);
     take_common_cuts(&params, &rules);
     rules.sampling.is_hard = is_hard(&rules);
+    rules.is_common = is_common(&rules);
     return rules;
 }
 

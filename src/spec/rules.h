@@ -10,6 +10,9 @@
 /* Listing more tokens than this costs more than counting those before a winner. */
 #define NT_LARGEST_LISTED_K 128
 
+/* The top-k of a common request is at most this. */
+#define NT_LARGEST_COMMON_K 64
+
 /* How a row is cut and drawn from. */
 typedef struct nt_sampling {
     double inverse_temperature;
@@ -107,6 +110,7 @@ typedef struct nt_rules {
     int32_t stop_count;
     bool restricted;         /* to the slot's allowed tokens */
     bool has_sequence_state; /* it has sequence edits or a thinking budget, or steers */
+    bool is_common;          /* CUDA's short kernel serves it */
     bool unbounded;          /* it sets a parameter that a head's bounds are not proved for */
     nt_extras extras;
     nt_sequence_rules sequence;

@@ -122,16 +122,22 @@ NT_INLINE void nt_place_token(nt_work *work, int32_t token, const nt_outputs *ou
     }
 }
 
-NT_INLINE void nt_write_logprobs(const nt_work *work, const nt_description *of,
-                                 const nt_outputs *outputs, nt_at at) {
-    const nt_softmax softmax = nt_reported(outputs, of->softmax);
-    nt_put_top(outputs, at, work->list.keys, NT_MIN(of->listed, work->row.top_count), softmax);
+/* The token's own logprob and rank. */
+NT_INLINE void nt_write_logprob(const nt_description *of, const nt_outputs *outputs, nt_at at) {
     if (nt_cluster_leader()) {
+        const nt_softmax softmax = nt_reported(outputs, of->softmax);
         const bool counts = nt_in_window(of->window, of->key);
         nt_put_real(&outputs->logprob, at, 0,
                     counts ? nt_logprob(softmax, nt_key_value(of->key)) : -INFINITY);
         nt_put_integer(&outputs->rank, at, 0, (int32_t)of->before + 1);
     }
+}
+
+NT_INLINE void nt_write_logprobs(const nt_work *work, const nt_description *of,
+                                 const nt_outputs *outputs, nt_at at) {
+    const nt_softmax softmax = nt_reported(outputs, of->softmax);
+    nt_put_top(outputs, at, work->list.keys, NT_MIN(of->listed, work->row.top_count), softmax);
+    nt_write_logprob(of, outputs, at);
     if (NT_RARELY(outputs->id_logprobs.width)) {
         nt_write_id_logprobs(&work->row, of->view, of->window, softmax, outputs, at);
     }

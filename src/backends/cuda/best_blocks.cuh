@@ -212,14 +212,14 @@ NT_INLINE float nt_noise_of_lane(nt_noise noise, int32_t token) {
 
 /* Enters the warp's block, unless none of its tokens can beat the orders' leader. The noise is
  * computed while the logits are on their way. */
-NT_INLINE void nt_enter_block(const nt_work *work, nt_view view, nt_draw draw, int32_t token,
-                              nt_record *best) {
+NT_INLINE void nt_enter_block(const nt_work *work, const nt_orders *orders, nt_view view,
+                              nt_draw draw, int32_t token, nt_record *best) {
     const float logit = nt_fetch_logit(work, token);
     const nt_race race = nt_row_race(&work->row, draw);
     const float noise = nt_noise_of_lane(race.noise, token);
-    const nt_key key = nt_key_in_window(work, view, work->orders.window, token, logit);
+    const nt_key key = nt_key_in_window(work, view, orders->window, token, logit);
     const float ceiling = nt_score_ceiling(&race, nt_key_value(key), -nt_log_chord(noise));
-    if (key && nt_order(ceiling) >= work->orders.to_beat) {
+    if (key && nt_order(ceiling) >= orders->to_beat) {
         *best = nt_better(*best, nt_record_of(nt_enter_with(&race, key, noise)));
     }
 }
@@ -243,7 +243,7 @@ NT_INLINE void nt_race_best_blocks(nt_work *work, nt_view view, nt_draw draw, nt
     nt_record mine = {};
     while (block >= 0) {
         nt_hoist_nothing();
-        nt_enter_block(work, view, draw, nt_lane_token(worker, block), &mine);
+        nt_enter_block(work, &work->orders, view, draw, nt_lane_token(worker, block), &mine);
         place += NT_WORKER_WARPS;
         block = place < dealt ? (int32_t)work->bins[place] : -1;
     }

@@ -43,11 +43,9 @@ NT_INLINE uint32_t nt_address_in_cta(const void *mine, int32_t cta) {
     return theirs;
 }
 
-/* For every thread of the block, since no CTA may send to another before that one has started. */
-NT_INLINE void nt_assemble_cluster(void) {
-    if (nt_cluster_size() == 1) {
-        return;
-    }
+/* These two are for every thread of the block, since no CTA may send to another before that one has
+ * started. */
+NT_INLINE void nt_announce_start(void) {
     if (threadIdx.x < 2) {
         asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;\n"
                      "fence.mbarrier_init.release.cluster;"
@@ -57,6 +55,9 @@ NT_INLINE void nt_assemble_cluster(void) {
     }
     __syncwarp();
     __cluster_barrier_arrive_relaxed();
+}
+
+NT_INLINE void nt_await_starts(void) {
     __cluster_barrier_wait();
 }
 
@@ -114,7 +115,8 @@ NT_INLINE const nt_record *nt_receive(uint32_t turn) {
 
 #else
 
-NT_INLINE void nt_assemble_cluster(void) {}
+NT_INLINE void nt_announce_start(void) {}
+NT_INLINE void nt_await_starts(void) {}
 NT_INLINE void nt_send_word(uint32_t, uint32_t *, int32_t, uint32_t) {}
 NT_INLINE void nt_send_long(uint32_t, uint64_t *, int32_t, uint64_t) {}
 
@@ -125,6 +127,13 @@ NT_INLINE const nt_record *nt_receive(uint32_t) {
 }
 
 #endif
+
+NT_INLINE void nt_assemble_cluster(void) {
+    if (nt_cluster_size() > 1) {
+        nt_announce_start();
+        nt_await_starts();
+    }
+}
 
 /* One whole exchange, by one warp. */
 NT_INLINE const nt_record *nt_trade(nt_record record, uint32_t extra_bytes) {

@@ -28,8 +28,7 @@ NT_INLINE nt_key nt_draw_from_shortlist(nt_work *work, nt_view view, int32_t cou
     }
     nt_have_task_done(work, NT_TASK_SHORTLIST, view, nt_live_window(&work->row),
                       nt_guess_for(&work->row, view, count));
-    const nt_key winner = nt_best_key(work->of_warps, NT_WORKER_WARPS);
-    return winner >= work->last_certain ? winner : 0;
+    return nt_winner_of_short_race(work);
 }
 
 /* The same, and with `exact` it narrows *kept. Where top-p ends too close to the estimate's error

@@ -82,11 +82,9 @@ static nt_launch_plan plan_step(const nt_job *job) {
     return plan;
 }
 
-static cudaError_t launch(const nt_device_limits *limits, const nt_row_kernel *kernel,
-                          const nt_job *job, nt_launch_plan plan, int32_t clusters, int32_t ctas,
-                          cudaStream_t stream) {
-    const int32_t summary_bytes =
-        lay_out_summary(job, ctas, limits->shared_bytes - kernel->work_bytes, &plan.layout);
+static cudaError_t launch_with(const nt_device_limits *limits, const nt_row_kernel *kernel,
+                               void **arguments, int32_t clusters, int32_t ctas,
+                               int32_t summary_bytes, cudaStream_t stream) {
     cudaLaunchAttribute attributes[2];
     cudaLaunchConfig_t config =
         configure(clusters, ctas, kernel->work_bytes + summary_bytes, stream, attributes);
@@ -95,8 +93,47 @@ static cudaError_t launch(const nt_device_limits *limits, const nt_row_kernel *k
             (cudaLaunchAttribute){.id = cudaLaunchAttributeProgrammaticStreamSerialization,
                                   .val.programmaticStreamSerializationAllowed = 1};
     }
-    void *arguments[] = {&plan, (void *)job};
     return cudaLaunchKernelExC(&config, kernel->function, arguments);
+}
+
+static cudaError_t launch(const nt_device_limits *limits, const nt_row_kernel *kernel,
+                          const nt_job *job, nt_launch_plan plan, int32_t clusters, int32_t ctas,
+                          cudaStream_t stream) {
+    const int32_t summary_bytes =
+        lay_out_summary(job, ctas, limits->shared_bytes - kernel->work_bytes, &plan.layout);
+    return launch_with(limits, kernel, (void *[]){&plan, (void *)job}, clusters, ctas,
+                       summary_bytes, stream);
+}
+
+/* With smaller clusters the rows fill the device, and the step's kernel reads them faster. */
+#define FEWEST_SHORT_CTAS 2
+
+/* Whether all that the job reports of a token is, at most, its processed logprob and rank. */
+static bool reports_little(const nt_job *job) {
+    const nt_outputs *outputs = &job->outputs;
+    return !job->form.wants_kept &&
+           (!job->form.wants_logprobs ||
+            (job->form.logprobs_mode == NEXTOK_LOGPROBS_PROCESSED && !outputs->top_tokens.width &&
+             !outputs->id_logprobs.width && !nt_given(&outputs->entropy)));
+}
+
+/* A row that the short kernel leaves waits for all of it, so it runs only if that is unlikely. */
+static bool suits_short_kernel(const nt_job *job, int32_t ctas) {
+    return job->form.operation == NT_SAMPLE && job->form.has_slots && !job->has_uncommon_slots &&
+           ctas >= FEWEST_SHORT_CTAS && !job->linear && !nt_given(&job->logits_rows) &&
+           reports_little(job);
+}
+
+/* Sets *launched unless the row is too long for it. */
+static cudaError_t launch_short(const nt_device_limits *limits, const nt_job *job, int32_t ctas,
+                                cudaStream_t stream, bool *launched) {
+    int32_t blocks = NT_CEIL_DIV(job->vocab, NT_BLOCK * NT_QUAD * ctas) * NT_QUAD;
+    const int32_t bytes = 2 * blocks * (int32_t)sizeof(uint32_t);
+    *launched =
+        blocks <= NT_QUEUE_CAPACITY && nt_short_kernel.work_bytes + bytes <= limits->shared_bytes;
+    return *launched ? launch_with(limits, &nt_short_kernel, (void *[]){&blocks, (void *)job},
+                                   job->requests, ctas, bytes, stream)
+                     : cudaSuccess;
 }
 
 /* A batch waits for its slowest row. So where a few hard rows would each get this many times more
@@ -111,7 +148,10 @@ static cudaError_t launch_step(const nt_device_limits *limits, const nt_job *job
     const int32_t hard_rows = plan.chains ? 0 : job->hard_slots;
     const int32_t hard_ctas = hard_rows ? choose_cluster_size(limits, job, hard_rows, stream) : 0;
     plan.hard_rows = hard_ctas >= HARD_ROW_GAIN * ctas ? hard_rows : 0;
-    const cudaError_t result = launch(limits, &nt_step_kernel, job, plan, clusters, ctas, stream);
+    cudaError_t result = suits_short_kernel(job, ctas)
+                             ? launch_short(limits, job, ctas, stream, &plan.follows_short_kernel)
+                             : cudaSuccess;
+    result = result ? result : launch(limits, &nt_step_kernel, job, plan, clusters, ctas, stream);
     if (result || !plan.hard_rows) {
         return result;
     }
@@ -130,6 +170,8 @@ cudaError_t nt_launch_job(const nt_device_limits *limits, const nt_job *job, cud
 
 static void count_resident_clusters(nt_device_limits *limits, cudaStream_t stream) {
     (void)cudaFuncSetAttribute(nt_step_kernel.function,
+                               cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
+    (void)cudaFuncSetAttribute(nt_short_kernel.function,
                                cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
     (void)cudaGetLastError();
     limits->context = nt_context_of(stream);
@@ -174,6 +216,7 @@ cudaError_t nt_prepare_row_kernels(const struct cudaDeviceProp *properties,
     limits->overlaps_launches = step.ptxVersion >= 90;
     result = launch_idly(&nt_step_kernel, limits->shared_bytes, stream);
     result = result ? result : launch_idly(&nt_shard_kernel, limits->shared_bytes, stream);
+    result = result ? result : launch_idly(&nt_short_kernel, limits->shared_bytes, stream);
     if (NT_CAN_BUILD_CLUSTERS && step.ptxVersion >= 90 && properties->clusterLaunch) {
         count_resident_clusters(limits, stream);
     }

@@ -6,6 +6,12 @@
 
 #define NT_THREADS 512
 #define NT_CTAS_PER_SM 2
+#define NT_WORKERS (NT_THREADS - 32) /* all but the first warp */
+
+/* A worker looks at bounds four at a time, which is also what one Philox call serves. */
+#define NT_QUAD 4
+#define NT_QUEUED_QUADS 3
+#define NT_QUEUE_CAPACITY (NT_QUEUED_QUADS * NT_QUAD * NT_WORKERS)
 
 /* The tokens that a warp streams at a time. */
 #define NT_TILE (NT_BLOCK * NT_BLOCK)
@@ -27,6 +33,7 @@ typedef struct __attribute__((aligned(8))) nt_tile_sum {
 /* What the host has worked out. A kernel's arguments are this and the job. */
 typedef struct nt_launch_plan {
     nt_summary_layout layout;
+    bool follows_short_kernel;
     bool streams_early;
     bool chains;   /* verify runs each request's rows at once */
     int32_t inner; /* the length of the second axis of the rows that clusters take, or 1 */
@@ -35,6 +42,9 @@ typedef struct nt_launch_plan {
     int32_t hard_rows;
     bool takes_hard_rows; /* this is that launch */
 } nt_launch_plan;
+
+/* What the short kernel puts in the tokens for a row that it leaves to the step's kernel. */
+#define NT_UNDECIDED INT32_MIN
 
 typedef struct nt_row_kernel {
     const void *function;
@@ -45,7 +55,7 @@ typedef struct nt_row_kernel {
 extern "C" {
 #endif
 
-extern const nt_row_kernel nt_step_kernel, nt_shard_kernel;
+extern const nt_row_kernel nt_step_kernel, nt_short_kernel, nt_shard_kernel;
 
 #ifdef __cplusplus
 }

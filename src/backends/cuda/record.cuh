@@ -17,7 +17,7 @@ typedef struct __attribute__((aligned(16))) nt_record {
 typedef enum nt_rule {
     NT_MAX_MOST,
     NT_ADD_FIRST,
-    NT_ADD_BOTH, /* `second` is a count of tokens */
+    NT_ADD_BOTH,
     NT_MAX_FIRST,
     NT_MAX_BOTH,
     NT_BEST_ENTRANT
@@ -68,7 +68,7 @@ NT_INLINE nt_record nt_warp_combine(nt_record mine, nt_rule rule) {
         all.noise = __shfl_sync(NT_ALL_LANES, mine.noise, lane);
     } else if (rule == NT_ADD_BOTH) {
         all.first = nt_warp_sum(mine.first);
-        all.second = __reduce_add_sync(NT_ALL_LANES, (uint32_t)mine.second);
+        all.second = nt_warp_sum(mine.second);
     } else if (rule != NT_MAX_MOST) {
         all.first = rule == NT_ADD_FIRST ? nt_warp_sum(mine.first) : nt_warp_max(mine.first);
         all.second = rule == NT_MAX_BOTH ? nt_warp_max(mine.second) : 0;

@@ -82,19 +82,14 @@ NT_INLINE void nt_stage_chunk(nt_work *work, nt_opened *chunk) {
     }
 }
 
-/* Stages a queue so short that each block has a warp, which is much less code to wait
- * for. */
-NT_INLINE void nt_stage_blocks(nt_work *work, nt_view view, int32_t base, int32_t queued) {
-    const int32_t worker = nt_worker();
-    const int32_t place = worker >> 5;
-    if (place < queued) {
-        const int32_t token = nt_lane_token(worker, nt_global_block(base + work->queue[place]));
-        const nt_key key =
-            nt_key_in_window(work, view, work->orders.window, token, nt_fetch_logit(work, token));
-        const uint32_t at = key ? atomicAdd(&work->staged, 1U) : NT_LIST_CAPACITY;
-        if (at < NT_LIST_CAPACITY) {
-            work->list.before[at] = key;
-        }
+/* For a warp, which is much less code to wait for. */
+NT_INLINE void nt_stage_block(nt_work *work, nt_view view, int32_t block) {
+    const int32_t token = nt_lane_token(nt_worker(), block);
+    const nt_key key =
+        nt_key_in_window(work, view, work->orders.window, token, nt_fetch_logit(work, token));
+    const uint32_t at = key ? atomicAdd(&work->staged, 1U) : NT_LIST_CAPACITY;
+    if (at < NT_LIST_CAPACITY) {
+        work->list.before[at] = key;
     }
 }
 
@@ -230,10 +225,11 @@ NT_INLINE void nt_stage_window(nt_work *work, nt_view view) {
     NT_NO_UNROLL
     for (int32_t base = 0; base < nt_local_blocks(work); base += NT_QUEUE_CAPACITY) {
         const int32_t queued = nt_queue_round(work, NT_TASK_GATHER, base);
-        if (queued <= NT_WORKER_WARPS) {
-            nt_stage_blocks(work, view, base, queued);
-        } else {
+        const int32_t place = nt_worker() >> 5;
+        if (queued > NT_WORKER_WARPS) {
             nt_stage_queue(base, queued);
+        } else if (place < queued) {
+            nt_stage_block(work, view, nt_global_block(base + work->queue[place]));
         }
     }
 }

@@ -9,7 +9,7 @@
 #include "samplers/top_p.h"
 
 /* How many entries of the list a draw in one task looks at. Each lane of a warp cuts a few. */
-#define NT_LANE_ENTRIES 4
+#define NT_LANE_ENTRIES (NT_ONLY_COMMON_ROWS ? NT_LARGEST_COMMON_K / NT_WARP : 4)
 #define NT_SHORTLIST_CAPACITY (NT_LANE_ENTRIES * NT_WARP)
 
 /* How many bins each warp tries as the floor. */
@@ -201,7 +201,8 @@ typedef struct nt_survivors {
  * gives the lane's count of those that certainly are not. */
 NT_INLINE int32_t nt_cut_short_nucleus(const nt_work *work, float top, float *values) {
     const nt_sampling *sampling = &work->row.state.rules.sampling;
-    const nt_measure mass = nt_mass_measure(work->row.linear, top, sampling->cut_temperature);
+    const nt_measure mass =
+        nt_mass_measure(nt_is_linear(&work->row), top, sampling->cut_temperature);
     uint64_t through[NT_LANE_ENTRIES + 1] = {0};
     NT_UNROLL
     for (int32_t i = 0; i < NT_LANE_ENTRIES; i++) {
@@ -292,6 +293,21 @@ NT_INLINE nt_record nt_race_short_list(nt_work *work, int32_t worker, int32_t li
     return worker < (int32_t)work->queued ? mine : nobody;
 }
 
+NT_INLINE void nt_hand_in_short_race(nt_work *work, int32_t listed) {
+    const int32_t worker = nt_worker();
+    const nt_record mine = nt_race_short_list(work, worker, listed);
+    const nt_record nobody = {};
+    nt_hand_in_for_warp(work, worker,
+                        worker < NT_SHORTLIST_CAPACITY ? nt_warp_combine(mine, NT_BEST_ENTRANT)
+                                                       : nobody);
+}
+
+/* For the group, after that. The winner, or 0 if the list does not decide it. */
+NT_INLINE nt_key nt_winner_of_short_race(const nt_work *work) {
+    const nt_key winner = nt_best_key(work->of_warps, NT_WORKER_WARPS);
+    return winner >= work->last_certain ? winner : 0;
+}
+
 /* A tile's part of the mass. `most` is the order of its top. */
 NT_INLINE void nt_add_tile(const nt_work *work, int32_t tile, float top, float factor,
                            nt_record *sum) {
@@ -317,11 +333,7 @@ NT_INLINE void nt_shortlist(nt_work *work) {
         }
         nt_hand_in(work, worker, sum, NT_ADD_FIRST);
     } else {
-        const nt_record mine = nt_race_short_list(work, worker, count);
-        const nt_record nobody = {};
-        nt_hand_in_for_warp(work, worker,
-                            worker < NT_SHORTLIST_CAPACITY ? nt_warp_combine(mine, NT_BEST_ENTRANT)
-                                                           : nobody);
+        nt_hand_in_short_race(work, count);
     }
 }
 

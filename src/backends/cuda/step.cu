@@ -3,73 +3,15 @@
 #define NT_SERVES_SHARDS 0
 
 #include "backends/cuda/chain.cuh"
+#include "backends/cuda/early.cuh"
 #include "backends/cuda/kernel.cuh"
-
-/* The row's mask, or NULL. An index that is out of range fails the row later. */
-NT_INLINE const uint32_t *early_mask(const nt_job *job, nt_at at) {
-    if (!nt_given(&job->mask)) {
-        return NULL;
-    }
-    if (nt_given(&job->mask_rows)) {
-        nt_await_earlier_kernel();
-        const int64_t index = nt_integer(&job->mask_rows, at);
-        if (index < 0 || index >= job->mask_count) {
-            return NULL;
-        }
-        at = nt_row_at(index, 0);
-    }
-    return (const uint32_t *)nt_entry(&job->mask, at);
-}
-
-#define NT_CACHE_LINE 128
-#define NT_LINES_OF_STATE NT_CEIL_DIV((uint32_t)sizeof(nt_state), NT_CACHE_LINE)
-#define NT_MOST_PREFETCHED_SLOTS 1024U
-
-/* The leader reads these one after another, so each would take its own trip to memory. */
-NT_INLINE void prefetch_row_arrays(const nt_job *job, nt_at at) {
-    const nt_column *columns[] = {&job->positions, &job->append, &job->outputs.logprobs_counts};
-    NT_UNROLL
-    for (const nt_column *column : columns) {
-        if (column->data) {
-            nt_prefetch(nt_entry(column, at));
-        }
-    }
-}
-
-/* A slot's id and then its state would be two trips to memory. A line a thread covers all the
- * states of most samplers. */
-NT_INLINE void prefetch_slots(const nt_job *job) {
-    const uint32_t thread = (blockIdx.x * gridDim.y + blockIdx.y) * NT_THREADS + threadIdx.x;
-    if (thread < min((uint32_t)job->slots.count, NT_MOST_PREFETCHED_SLOTS) * NT_LINES_OF_STATE) {
-        nt_prefetch((const char *)job->slots.states + thread * NT_CACHE_LINE);
-    }
-    if (threadIdx.x == 0 && blockIdx.x < (uint32_t)job->requests && job->slot_ids.data) {
-        nt_prefetch(nt_entry(&job->slot_ids, nt_row_at(blockIdx.x, 0)));
-    }
-}
-
-/* A row's edits look up its token table after the pass, each in two trips to memory. Where there
- * are few rows, it is cheaper to fetch all of it meanwhile. */
-#define NT_FEWEST_CTAS_TO_PREFETCH 8
-#define NT_MOST_PREFETCHED_ENTRIES 32768U
-
-NT_INLINE void prefetch_token_table(const nt_state *state) {
-    if (state->rules.editing.edits && nt_cluster_size() >= NT_FEWEST_CTAS_TO_PREFETCH) {
-        const uint32_t entries = min(state->table_capacity, NT_MOST_PREFETCHED_ENTRIES);
-        const uint32_t bytes =
-            state->body.table_at - state->body.touched_at + entries * sizeof(nt_table_entry);
-        NT_CLUSTER_FOR(line, (int32_t)(bytes / NT_CACHE_LINE)) {
-            nt_prefetch(state->body.base + state->body.touched_at + line * NT_CACHE_LINE);
-        }
-    }
-}
 
 /* Gets the logits on their way before the slot is known. Where the job alone says what to read, the
  * pass is ordered, and is cancelled if the slot needs another kind. The workers themselves wait for
  * the earlier kernel. */
 NT_INLINE void start_early(nt_work *work, const nt_job *job, nt_at at) {
     const char *logits = nt_entry(&job->logits, at);
-    const uint32_t *mask = early_mask(job, at);
+    const uint32_t *mask = nt_early_mask(job, at);
     nt_pass pass = {
         logits,          mask,       NULL,
         job->mask.width, job->vocab, job->form.wants_raw ? NT_WISH_RAW : NT_WISH_NOTHING,
@@ -207,13 +149,21 @@ NT_INLINE bool direct_sample(nt_work *work, const nt_job *job, int64_t id, bool 
     return true;
 }
 
+/* By the short kernel. Every thread has looked before the cluster assembles. */
+NT_INLINE bool is_decided(const nt_job *job) {
+    const int32_t *token = (const int32_t *)nt_entry(&job->tokens, nt_row_at(blockIdx.x, 0));
+    nt_await_earlier_kernel();
+    return *token != NT_UNDECIDED;
+}
+
 static __global__ void __launch_bounds__(NT_THREADS, NT_CTAS_PER_SM)
     nt_step(const nt_launch_plan plan, const __grid_constant__ nt_job job) {
     nt_work *work = nt_shared_work;
-    if (NT_RARELY(job.requests == 0)) { /* see launch_idly */
+    if (NT_RARELY(job.requests == 0) /* see launch_idly */ ||
+        (plan.follows_short_kernel && is_decided(&job))) {
         return;
     }
-    prefetch_slots(&job);
+    nt_prefetch_slots(&job);
     nt_assemble_cluster();
     if (nt_serves_as_worker(work, &job)) {
         return;
@@ -221,7 +171,7 @@ static __global__ void __launch_bounds__(NT_THREADS, NT_CTAS_PER_SM)
     const nt_at at = nt_own_row(&plan);
     const int32_t request = plan.chains ? (int32_t)at.outer : (int32_t)blockIdx.x;
     if (NT_RARELY(job.form.has_row_arrays)) {
-        prefetch_row_arrays(&job, job.form.operation == NT_VERIFY ? nt_row_at(request, 0) : at);
+        nt_prefetch_row_arrays(&job, job.form.operation == NT_VERIFY ? nt_row_at(request, 0) : at);
     }
     nt_set_up_work(work, &job, &plan);
     if (NT_RARELY(plan.takes_hard_rows)) {
@@ -237,7 +187,7 @@ static __global__ void __launch_bounds__(NT_THREADS, NT_CTAS_PER_SM)
     const bool has_state = id >= 0 && id < job.slots.count;
     if (plan.streams_early && has_state) {
         redirect_early_pass(work, &job);
-        prefetch_token_table(&work->row.state);
+        nt_prefetch_token_table(&work->row.state);
     }
     const bool repeated = nt_is_repeated(&job, request, id);
     if (NT_RARELY(plan.hard_rows && has_state && work->row.state.rules.sampling.is_hard)) {

@@ -18,13 +18,7 @@
 #include "primitives/types.h"
 #include "state/repeats.h"
 
-#define NT_WORKERS (NT_THREADS - NT_GROUP_SIZE)
 #define NT_WORKER_WARPS (NT_WORKERS / NT_WARP)
-
-/* A worker looks at bounds four at a time, which is also what one Philox call serves. */
-#define NT_QUAD 4
-#define NT_QUEUED_QUADS 3
-#define NT_QUEUE_CAPACITY (NT_QUEUED_QUADS * NT_QUAD * NT_WORKERS)
 
 /* Bounds are folded into bins for a guess: few if it is for up to half that many tokens. */
 #define NT_FEW_BINS 256
@@ -115,6 +109,16 @@ typedef struct __attribute__((aligned(16))) nt_orders {
     void *output;
 } nt_orders;
 
+/* What the short kernel's group and workers tell each other. */
+typedef struct nt_short_draw {
+    nt_record
+        sums; /* for a logprob: the kept mass, and how many tokens rank before the chosen one */
+    nt_key chosen;  /* 0 leaves the row undecided */
+    float top;      /* the first token's value */
+    bool listed;    /* a race of the list has been handed in, in place of `sums` and `chosen` */
+    bool is_served; /* the request is one that this kernel can decide */
+} nt_short_draw;
+
 struct nt_work {
     nt_orders orders;
     nt_pass pass;
@@ -131,6 +135,7 @@ struct nt_work {
     nt_key top_block;       /* of the block's own, by nt_block_key, or NT_UNKNOWN_BLOCK */
     nt_key last_certain;    /* a shortlist's winner stands if it ranks no later than this */
     int32_t kept_listed;    /* how many of a shortlist the cuts keep, or 0 if that is not certain */
+    nt_short_draw short_draw;
     nt_row row;
     nt_job job; /* a function that is called could read the argument only as global memory */
     nt_streamed streamed[NT_WORKER_WARPS];

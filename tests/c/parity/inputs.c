@@ -154,6 +154,12 @@ void add_results(scenario *run, trial *test, shape rows) {
         maybe_add(run, test, TOKENS, 1, rows);
     }
     test->call.logprobs_mode = one_in(random, 4) ? NEXTOK_LOGPROBS_RAW : random_below(random, 4);
+    if (run->common) {
+        test->call.logprobs_mode = NEXTOK_LOGPROBS_PROCESSED;
+        maybe_add(run, test, LOGPROB, 3, rows);
+        maybe_add(run, test, RANK, 6, rows);
+        return;
+    }
     if (scoring || (one_in(random, 2) && !test->call.from_probabilities)) {
         maybe_add(run, test, LOGPROB, 1, rows);
         maybe_add(run, test, RANK, random_between(random, 1, 2), rows);

@@ -53,7 +53,11 @@ static int64_t plan(scenario *run) {
     rng random = {(uint64_t)limits->seed};
     random.state = random_bits(&random) + ((uint64_t)run->number << 32);
     run->batch = smaller(batches[run->number % COUNT(batches)], limits->max_batch);
+    run->common = (run->number / COUNT(batches) + 1) % limits->common == 0 && run->batch < 140;
     int64_t vocab = random_vocab(&random);
+    while (run->common && vocab < 8192) { /* which would have no cluster */
+        vocab = random_vocab(&random);
+    }
     while (vocab * run->batch > 6000000 && !one_in(&random, 10)) {
         vocab = random_vocab(&random);
     }
@@ -67,7 +71,7 @@ static int64_t plan(scenario *run) {
     run->slots = run->batch + random_between(&random, 1, 4);
     run->max_history = PICK(&random, histories);
     int64_t others = PICK(&random, other_shares);
-    run->other_samplers = limits->others < 0 ? others : limits->others;
+    run->other_samplers = run->common ? 0 : limits->others < 0 ? others : limits->others;
     int64_t calls = 3 + smaller(smaller(3000000 / vocab, 300) / run->batch, 40);
     return smaller(calls, limits->max_calls);
 }
@@ -96,6 +100,9 @@ static void create_engines(scenario *run) {
 }
 
 static trial random_trial(scenario *run) {
+    if (run->common) {
+        return sampler_trial(run, SAMPLER_SAMPLE);
+    }
     switch (random_below(&run->source.random, 20)) {
     case 0:
         return sampler_trial(run, SAMPLER_PROCESS);
@@ -164,9 +171,9 @@ static void *run_scenarios(void *argument) {
 
 void print_replay_command(const scenario *run) {
     printf("  replay with: --seed %" PRId64 " --scenario %" PRId64 " --max-vocab %" PRId64
-           " --max-batch %" PRId64 " --others %" PRId64 "\n",
+           " --max-batch %" PRId64 " --others %" PRId64 " --common %" PRId64 "\n",
            run->options->seed, run->number, run->options->max_vocab, run->options->max_batch,
-           run->other_samplers);
+           run->other_samplers, run->options->common);
 }
 
 static bool parse_option(options *chosen, const char *name, const char *value) {
@@ -178,7 +185,7 @@ static bool parse_option(options *chosen, const char *name, const char *value) {
                    {"--scenario", &chosen->scenario, 0},   {"--max-vocab", &chosen->max_vocab, 1},
                    {"--max-batch", &chosen->max_batch, 1}, {"--max-calls", &chosen->max_calls, 1},
                    {"--jobs", &chosen->jobs, 1},           {"--verbose", &chosen->verbose, 0},
-                   {"--others", &chosen->others, 0}};
+                   {"--others", &chosen->others, 0},       {"--common", &chosen->common, 1}};
     for (int64_t i = 0; i < COUNT(numbers); i++) {
         if (strcmp(name, numbers[i].name) == 0) {
             char *end = NULL;
@@ -210,6 +217,7 @@ int main(int argc, char **argv) {
                       .seed = 1,
                       .scenario = -1,
                       .others = -1,
+                      .common = 3,
                       .max_vocab = NEXTOK_MAX_VOCAB,
                       .max_batch = 300,
                       .max_calls = INT32_MAX,
@@ -218,7 +226,7 @@ int main(int argc, char **argv) {
         if (i + 1 == argc || !parse_option(&chosen, argv[i], argv[i + 1])) {
             printf("usage: %s [--rows N] [--seed S] [--backend NAME] [--scenario I] [--jobs N]\n"
                    "       [--max-vocab N] [--max-batch N] [--max-calls N] [--others PERCENT] "
-                   "[--verbose 1]\n",
+                   "[--common N] [--verbose 1]\n",
                    argv[0]);
             return EXIT_FAILURE;
         }

@@ -15,6 +15,7 @@ typedef struct options {
     int64_t max_batch;
     int64_t max_calls;   /* in one scenario */
     int64_t others;      /* percent of requests with docs/samplers.md's samplers; -1: it varies */
+    int64_t common;      /* one in so many runs of scenarios is `common` */
     int64_t jobs;        /* scenarios that run at once */
     int64_t verbose;     /* print each call before it runs */
     const char *backend; /* NULL: all */
@@ -29,6 +30,7 @@ typedef struct scenario {
     int64_t max_history;
     int64_t other_samplers; /* percent of requests */
     int64_t rows_compared;
+    bool common; /* its requests and calls are such that CUDA launches its short kernel */
     bool failed;
     bool *running; /* for each slot */
     workload source;

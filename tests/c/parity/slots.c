@@ -31,12 +31,24 @@ static nextok_array random_history(scenario *run, int64_t room, bool repetitive)
 
 typedef void add_samplers(workload *source, pool *owner, nextok_params *params);
 
+static void make_common(scenario *run, nextok_params *params) {
+    params->allowed_tokens = NULL;
+    params->allowed_token_count = 0;
+    params->top_k = params->top_k > 64 ? random_between(&run->source.random, 1, 64) : params->top_k;
+    params->repetition_penalty = fmaxf(params->repetition_penalty, 1);
+    params->frequency_penalty = fabsf(params->frequency_penalty);
+    params->presence_penalty = fabsf(params->presence_penalty);
+}
+
 static nextok_request random_request(scenario *run, int64_t slot, add_samplers *add_others) {
     nextok_params *params = pool_allocate(&run->memory, sizeof *params);
     nextok_request request = nextok_default_request();
     *params = random_params(&run->source, &run->memory);
     if (random_below(&run->source.random, 100) < run->other_samplers) {
         add_others(&run->source, &run->memory, params);
+    }
+    if (run->common) {
+        make_common(run, params);
     }
     bool repetitive = follows_repeats(params);
     request.slot = slot;

@@ -1,0 +1,196 @@
+/* How the short kernel's workers cut and draw. All of them run this code alike. */
+#ifndef NT_CUDA_SHORT_DRAW_CUH
+#define NT_CUDA_SHORT_DRAW_CUH
+
+#include "backends/cuda/short/blocks.cuh"
+
+/* Raises the orders' window to a floor that `count` of the tops reach, or a few more. */
+NT_INLINE void nt_guess_from_tops(nt_work *work, int32_t count) {
+    const int32_t spacing = NT_TOPS / (NT_WARP_TRIALS * NT_WORKER_WARPS);
+    nt_key floor = 0;
+    NT_NO_UNROLL
+    for (int32_t i = 0; i < NT_WARP_TRIALS; i++) {
+        const nt_key trial = nt_tops(work)[((nt_worker() >> 5) * NT_WARP_TRIALS + i) * spacing];
+        int32_t reaching = 0;
+        NT_UNROLL
+        for (int32_t j = 0; j < NT_LANE_TOPS; j++) {
+            reaching += nt_lane_top(work, j) >= trial;
+        }
+        floor = __reduce_add_sync(NT_ALL_LANES, reaching) >= count ? NT_MAX(floor, trial) : floor;
+    }
+    if (nt_lane() == 0) { /* the token that has the bound may be the last of its block */
+        atomicMax((unsigned long long *)&work->orders.window.low, floor & -(nt_key)NT_BLOCK);
+    }
+    nt_workers_sync();
+}
+
+/* Lists about `count` leading tokens, and gives how many. 0 if they do not fit, or there are none.
+ */
+NT_INLINE int32_t nt_list_leading(nt_work *work, nt_progress *progress, nt_view view,
+                                  int32_t count) {
+    nt_guess_from_tops(work, nt_guess_for(&work->row, view, count));
+    const int32_t queued = nt_queue_reaching(work, progress, nt_summary, work->orders.window.low);
+    NT_NO_UNROLL
+    for (int32_t place = nt_worker() >> 5; place < queued; place += NT_WORKER_WARPS) {
+        nt_stage_block(work, view, nt_dealt_block(work->queue[place]));
+    }
+    nt_workers_sync();
+    const int32_t staged = nt_share_staged(work, nt_worker(), progress->turn);
+    const int32_t listed = staged <= NT_LIST_CAPACITY ? staged : 0;
+    progress->turn += NT_SHARE_EXCHANGES;
+    nt_sort_list(work, nt_worker(), listed);
+    nt_workers_sync();
+    return listed;
+}
+
+/* Finds the ceilings, and takes the warp's best block, or -1. *unopened is the worker's best after
+ * that. */
+NT_INLINE int32_t nt_take_likeliest(const nt_work *work, int32_t blocks, nt_window window,
+                                    uint32_t *unopened) {
+    const nt_race race = nt_row_race(&work->row, NT_DRAW_PLAIN);
+    uint32_t *ceilings = nt_summary + blocks;
+    uint32_t best = 0;
+    int32_t best_at = 0;
+    NT_WORKERS_FOR(local, nt_first_local(nt_worker()), blocks) {
+        const uint32_t bound = nt_summary[local];
+        const float luck = nt_luck_ceiling(nt_block_high_word(race.noise, nt_dealt_block(local)));
+        const uint32_t ceiling =
+            nt_key_of_local(bound, local) >= window.low
+                ? nt_order(nt_score_ceiling(&race, nt_order_value(bound), luck))
+                : 0;
+        ceilings[local] = ceiling;
+        *unopened = max(*unopened, min(best, ceiling));
+        best_at = ceiling > best ? local : best_at;
+        best = max(best, ceiling);
+    }
+    const uint32_t highest = __reduce_max_sync(NT_ALL_LANES, best);
+    const int32_t taken = __reduce_max_sync(NT_ALL_LANES, best && best == highest ? best_at : -1);
+    if (best && best_at == taken) {
+        ceilings[taken] = 0;
+    } else {
+        *unopened = best;
+    }
+    return taken;
+}
+
+/* The winner in the window, or 0. First each warp opens its best block. Then, if any others still
+ * have a chance, those are dealt out. */
+NT_INLINE nt_key nt_race_dealt_blocks(nt_work *work, nt_progress *progress, nt_view view,
+                                      nt_window window) {
+    nt_orders orders = {};
+    orders.window = window;
+    nt_record leader = {};
+    nt_record mine = {};
+    uint32_t unopened = 0;
+    int32_t local = nt_take_likeliest(work, progress->blocks, window, &unopened);
+    NT_NO_UNROLL
+    for (int32_t queued = 0;; unopened = 0) {
+        for (int32_t place = nt_worker() >> 5; local >= 0;) {
+            nt_enter_block(work, &orders, view, NT_DRAW_PLAIN,
+                           nt_lane_token(nt_worker(), nt_dealt_block(local)), &mine);
+            place += NT_WORKER_WARPS;
+            local = place < queued ? work->queue[place] : -1;
+        }
+        mine.most = unopened;
+        leader = nt_combine_workers(work, progress->turn++, mine, NT_BEST_ENTRANT);
+        orders.to_beat = nt_order_to_beat(leader);
+        if (leader.most < orders.to_beat) {
+            return leader.second;
+        }
+        queued = nt_queue_reaching(work, progress, nt_summary + progress->blocks,
+                                   nt_order_key(orders.to_beat, NT_LAST_TOKEN));
+        local = nt_worker() >> 5 < queued ? work->queue[nt_worker() >> 5] : -1;
+    }
+}
+
+/* The window's mass, and as `second` the mass of the tokens that rank before `key`, or if it
+ * `counts` their number. This takes an exchange. */
+NT_OUTLINE nt_record nt_weigh_dealt_blocks(nt_progress progress, nt_view view, nt_window window,
+                                           nt_measure mass, nt_key key, bool counts) {
+    nt_work *work = nt_shared_work;
+    nt_record mine = {};
+    mass.kind = NT_MASS;
+    NT_WORKERS_FOR(index, nt_worker(), progress.blocks * NT_BLOCK_CHUNKS) {
+        const int32_t local = index / NT_BLOCK_CHUNKS;
+        if (nt_key_of_local(nt_summary[local], local) < window.low) {
+            continue;
+        }
+        nt_opened chunk;
+        chunk.first = nt_dealt_block(local) * NT_BLOCK + index % NT_BLOCK_CHUNKS * NT_CHUNK;
+        chunk.inside = nt_open_chunk(work, view, window, chunk.first, chunk.values);
+        NT_UNROLL
+        for (int32_t i = 0; i < NT_CHUNK; i++) {
+            mine.first += nt_measure_of(mass, chunk.inside >> i & 1U ? chunk.values[i] : -INFINITY);
+        }
+        if (nt_key_of_local(nt_summary[local], local) > key) {
+            chunk.inside &= nt_values_reaching(chunk.values, chunk.first, key + 1);
+            mine.second += counts ? nt_bit_count(chunk.inside) : 0;
+            while (!counts && chunk.inside) {
+                mine.second += nt_measure_of(mass, nt_key_value(nt_next_key(&chunk)));
+            }
+        }
+    }
+    return nt_combine_workers(work, progress.turn, mine, NT_ADD_BOTH);
+}
+
+/* What the workers hand to the group. */
+typedef struct nt_outcome {
+    nt_key chosen; /* 0 if the row is left undecided */
+    nt_record
+        sums; /* for a logprob, unless the kept set is listed: its mass, and the rank less 1 */
+} nt_outcome;
+
+NT_INLINE nt_window nt_after_min_p(const nt_row *row, nt_key first) {
+    const nt_window live = nt_live_window(row);
+    return nt_plan_has(row->state.rules.sampling.cuts, NT_MIN_P)
+               ? nt_min_p_window(row, live, nt_key_value(first))
+               : live;
+}
+
+/* A draw without top-k. Top-p is checked after the race, as nt_draw_in_nucleus explains. */
+NT_INLINE nt_outcome nt_draw_unlisted(nt_work *work, nt_progress *progress, nt_view view,
+                                      nt_key first, bool reports) {
+    const nt_sampling *sampling = &work->row.state.rules.sampling;
+    const bool has_top_p = nt_plan_has(sampling->cuts, NT_TOP_P);
+    nt_window window = nt_after_min_p(&work->row, first);
+    nt_window weighed =
+        NT_PLAN_STEP(sampling->cuts) == NT_TOP_P ? nt_live_window(&work->row) : window;
+    NT_NO_UNROLL
+    for (uint64_t total = 0;;) {
+        const nt_key winner = nt_race_dealt_blocks(work, progress, view, window);
+        if (!winner || (has_top_p ? winner == first : !reports)) {
+            return {winner, {}};
+        }
+        window = nt_window_before(window, winner);
+        const nt_measure mass =
+            nt_mass_measure(false, nt_key_value(first),
+                            has_top_p ? sampling->cut_temperature : sampling->temperature);
+        const nt_record sums = nt_weigh_dealt_blocks(*progress, view, total ? window : weighed,
+                                                     mass, winner, !has_top_p);
+        progress->turn++;
+        total = total ? total : sums.first;
+        if (!has_top_p || nt_top_p_keeps(sampling->top_p, sums.second, total)) {
+            return {winner, sums};
+        }
+    }
+}
+
+/* A draw among the listed tokens, under top-k. Its outcome is left in the work, by warps. */
+NT_INLINE void nt_draw_listed(nt_work *work, nt_progress progress, nt_view view, int32_t listed) {
+    const nt_sampling *sampling = &work->row.state.rules.sampling;
+    if (NT_RARELY(NT_PLAN_STEP(sampling->cuts) == NT_TOP_P)) { /* it cuts the whole row's mass */
+        const nt_key first = work->list.keys[0];
+        const nt_measure mass =
+            nt_mass_measure(false, nt_key_value(first), sampling->cut_temperature);
+        const uint64_t total =
+            nt_weigh_dealt_blocks(progress, view, nt_live_window(&work->row), mass, first, true)
+                .first;
+        if (nt_worker() == 0) {
+            work->orders.total = {total, total};
+        }
+        nt_workers_sync();
+    }
+    nt_hand_in_short_race(work, listed);
+}
+
+#endif
