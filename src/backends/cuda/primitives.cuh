@@ -214,6 +214,10 @@ NT_INLINE nt_record nt_add_tiles(const nt_work *work, float top, float factor) {
  * 6.3 x through the exponents' roundings, and 35 through the powers and the sums. The terms'
  * weighted mean of x is at most the entropy, 22 bits, so the total errs by less than 2^-16.
  * Rounding masses to integers adds up to a half for each token. */
+NT_INLINE uint64_t nt_error_of_estimate(const nt_row *row, uint64_t total) {
+    return (total >> 16) + (uint64_t)row->vocab;
+}
+
 NT_INLINE bool nt_estimate_mass(nt_work *work, nt_measure mass, nt_range *range) {
     if (work->pass.sums != NT_WISH_MASS || !nt_is_estimable(&work->row)) {
         return false;
@@ -222,7 +226,7 @@ NT_INLINE bool nt_estimate_mass(nt_work *work, nt_measure mass, nt_range *range)
     if (all.most >= nt_order(INFINITY)) {
         return false;
     }
-    const uint64_t error = (all.first >> 16) + (uint64_t)work->row.vocab;
+    const uint64_t error = nt_error_of_estimate(&work->row, all.first);
     *range = {all.first - error, all.first + error};
     return true;
 }

@@ -35,41 +35,64 @@ NT_INLINE nt_key nt_key_of_local(uint32_t bound, int32_t local) {
     return token <= NT_LAST_TOKEN ? nt_order_key(bound, token) : 0;
 }
 
-template <int DTYPE> NT_INLINE uint32_t nt_bound_of(nt_chunk<DTYPE> *chunks) {
-    NT_UNROLL
-    for (int32_t i = chunks->WORDS; i < NT_BLOCK_CHUNKS * chunks->WORDS; i++) {
-        uint32_t *most = &chunks->words[i % chunks->WORDS];
-        *most = nt_max_words<DTYPE>(*most, chunks[i / chunks->WORDS].words[i % chunks->WORDS]);
+/* A lane's part of a quad: a chunk of each block, and its own block's word of the mask. */
+template <int DTYPE> struct nt_quad_part {
+    nt_chunk<DTYPE> chunks[NT_QUAD];
+    uint32_t word;
+};
+
+template <int DTYPE, bool WHOLE_CHUNKS>
+NT_INLINE nt_quad_part<DTYPE> nt_load_quad_part(const nt_pass *pass, int32_t local) {
+    const int32_t block = nt_dealt_block(local);
+    const int32_t start = (block & -NT_QUAD) * NT_BLOCK;
+    const int32_t first = start + block % NT_QUAD * NT_CHUNK;
+    nt_quad_part<DTYPE> part;
+    if (WHOLE_CHUNKS) {
+        nt_load_whole_chunks<DTYPE, NT_QUAD>(pass->logits, pass->vocab, first, NT_BLOCK,
+                                             part.chunks);
+    } else {
+        nt_load_chunks<DTYPE, NT_QUAD>(pass->logits, pass->vocab, first, NT_BLOCK,
+                                       start + NT_QUAD * NT_BLOCK <= pass->vocab, part.chunks);
     }
-    return nt_order(nt_chunk_max(chunks[0]));
+    part.word = pass->mask ? nt_pass_word(pass, block) : 0;
+    return part;
 }
 
-/* Bounds the blocks, one a worker at a time, and gives the worker's top. */
+template <int DTYPE> NT_INLINE void nt_expect_block(const nt_pass *pass, int32_t block) {
+    if ((block + 1) * NT_BLOCK <= pass->vocab) {
+        NT_UNROLL
+        for (int32_t at = 0; at < NT_BLOCK * nt_element_size(DTYPE); at += 32) {
+            nt_expect(nt_chunk_address<DTYPE>(pass->logits, block * NT_BLOCK) + at);
+        }
+    }
+}
+
+/* Bounds the blocks, one a worker at a time, and gives the worker's top. Whole warps take each
+ * turn, since the lanes of a quad trade maxima; those past the last block are past the row too. */
 template <int DTYPE, bool WHOLE_CHUNKS>
 NT_INLINE nt_key nt_bound_blocks_as(const nt_pass *pass, int32_t blocks) {
-    const int32_t worker = nt_worker();
-    const int32_t quad = (worker & (NT_WARP - 1)) / NT_QUAD * NT_WORKER_WARPS + (worker >> 5);
+    const int32_t lane = nt_worker() & (NT_WARP - 1);
+    int32_t local =
+        (lane / NT_QUAD * NT_WORKER_WARPS + (nt_worker() >> 5)) * NT_QUAD + lane % NT_QUAD;
     nt_key top = 0;
-    NT_WORKERS_FOR(local, quad * NT_QUAD + worker % NT_QUAD, blocks) {
-        const int32_t first = nt_dealt_block(local) * NT_BLOCK;
-        nt_chunk<DTYPE> chunks[NT_BLOCK_CHUNKS];
-        if (WHOLE_CHUNKS) {
-            nt_load_whole_chunks<DTYPE, NT_BLOCK_CHUNKS>(pass->logits, pass->vocab, first, NT_CHUNK,
-                                                         chunks);
-        } else {
-            nt_load_chunks<DTYPE, NT_BLOCK_CHUNKS>(pass->logits, pass->vocab, first, NT_CHUNK,
-                                                   first + NT_BLOCK <= pass->vocab, chunks);
+    NT_NO_UNROLL
+    for (int32_t left = blocks; left > 0; left -= NT_WORKERS, local += NT_WORKERS) {
+        nt_quad_part<DTYPE> part = nt_load_quad_part<DTYPE, WHOLE_CHUNKS>(pass, local);
+        if (left > NT_WORKERS) {
+            nt_expect_block<DTYPE>(pass, nt_dealt_block(local + NT_WORKERS));
         }
         if (pass->mask) {
-            const uint32_t word = nt_pass_word(pass, first / NT_BLOCK);
             NT_UNROLL
-            for (int32_t j = 0; j < NT_BLOCK_CHUNKS; j++) {
-                nt_chunk_keep(&chunks[j], word >> (j * NT_CHUNK));
+            for (int32_t j = 0; j < NT_QUAD; j++) {
+                const uint32_t word = __shfl_sync(NT_ALL_LANES, part.word, j, NT_QUAD);
+                nt_chunk_keep(&part.chunks[j], word >> (lane % NT_QUAD * NT_CHUNK));
             }
         }
-        const uint32_t bound = nt_bound_of(chunks);
-        nt_summary[local] = bound;
-        top = NT_MAX(top, nt_key_of_local(bound, local));
+        const uint32_t bound = nt_bound_tile(part.chunks, lane);
+        if (local < blocks) {
+            nt_summary[local] = bound;
+            top = NT_MAX(top, nt_key_of_local(bound, local));
+        }
     }
     return top;
 }
@@ -78,23 +101,11 @@ template <int DTYPE> NT_OUTLINE nt_key nt_bound_any_blocks(nt_pass pass, int32_t
     return nt_bound_blocks_as<DTYPE, false>(&pass, blocks);
 }
 
-/* This needs no slot. Engines' logits are mostly bf16, so that is inline. */
-NT_INLINE nt_key nt_bound_blocks(const nt_job *job, int32_t blocks) {
-    const nt_at at = nt_row_at(blockIdx.x, 0);
-    const nt_pass pass = {nt_entry(&job->logits, at),
-                          nt_early_mask(job, at),
-                          NULL,
-                          job->mask.width,
-                          job->vocab,
-                          NT_WISH_NOTHING,
-                          0.0F,
-                          -1,
-                          0.0F};
-    const int32_t dtype = job->logits.dtype;
-    nt_await_earlier_kernel();
-    return NT_RARELY(dtype != NEXTOK_BF16 || !nt_has_whole_chunks(pass.logits, pass.vocab))
-               ? NT_WITH_DTYPE(dtype, nt_bound_any_blocks, pass, blocks)
-               : nt_bound_blocks_as<NEXTOK_BF16, true>(&pass, blocks);
+/* Engines' logits are mostly bf16, so that is inline. */
+NT_INLINE nt_key nt_bound_blocks(const nt_pass *pass, int32_t dtype, int32_t blocks) {
+    return NT_RARELY(dtype != NEXTOK_BF16 || !nt_has_whole_chunks(pass->logits, pass->vocab))
+               ? NT_WITH_DTYPE(dtype, nt_bound_any_blocks, *pass, blocks)
+               : nt_bound_blocks_as<NEXTOK_BF16, true>(pass, blocks);
 }
 
 /* The first exchange. A warp has as many sets as make NT_TOPS in all. */
@@ -137,6 +148,17 @@ NT_INLINE nt_key nt_receive_tops(nt_work *work) {
     return nt_warp_max(highest);
 }
 
+/* The first token before any edit, given the highest of the tops; 0 if a logit is not finite. */
+NT_INLINE nt_key nt_open_top(const nt_pass *pass, int32_t dtype, nt_key top) {
+    if (NT_RARELY(!(fabsf(nt_key_value(top)) < INFINITY))) {
+        return 0;
+    }
+    const int32_t token = min(nt_key_token(top) + nt_lane(), pass->vocab - 1);
+    const bool is_top = (nt_load_element(pass->logits, dtype, token) == nt_key_value(top)) &
+                        nt_pass_word(pass, nt_block_of(token)) >> (token % NT_BLOCK);
+    return top - (nt_key)nt_lowest_bit(__ballot_sync(NT_ALL_LANES, is_top));
+}
+
 /* Brings positive biases into the bounds. The tops stay as they are. */
 NT_INLINE void nt_raise_dealt_bounds(const nt_row *row, nt_view view) {
     NT_WORKERS_FOR(place, nt_worker(), row->state.rules.bias_count) {
@@ -171,14 +193,28 @@ NT_INLINE int32_t nt_queue_reaching(nt_work *work, nt_progress *progress, const 
     return (int32_t)(progress->queued - before);
 }
 
-/* Combines the records of all the cluster's workers, for each of them. */
+/* Combines the records of all the cluster's workers, for each of them. One copy of the code serves
+ * the warp, then the thread block in its first warp, and then the cluster. */
 NT_INLINE nt_record nt_combine_workers(nt_work *work, uint32_t turn, nt_record mine, nt_rule rule) {
-    nt_hand_in(work, nt_worker(), mine, rule);
-    nt_workers_sync();
-    if (nt_worker() < NT_WARP) {
-        nt_post(turn, nt_combine_array(work->of_warps, NT_WORKER_WARPS, rule), 0);
+    enum { OF_WARP, OF_CTA, OF_CLUSTER } level = OF_WARP;
+    const nt_record nothing = {};
+    NT_NO_UNROLL
+    for (;;) {
+        mine = nt_warp_combine(mine, rule);
+        if (level == OF_CLUSTER) {
+            return mine;
+        }
+        if (level == OF_WARP) {
+            nt_hand_in_for_warp(work, nt_worker(), mine);
+            nt_workers_sync();
+        } else {
+            nt_post(turn, mine, 0);
+        }
+        level = level == OF_WARP && nt_worker() < NT_WARP ? OF_CTA : OF_CLUSTER;
+        const nt_record *records = level == OF_CTA ? work->of_warps : nt_receive(turn);
+        const int32_t count = level == OF_CTA ? NT_WORKER_WARPS : nt_cluster_size();
+        mine = nt_lane() < count ? records[nt_lane()] : nothing;
     }
-    return nt_combine_array(nt_receive(turn), nt_cluster_size(), rule);
 }
 
 #endif

@@ -103,32 +103,74 @@ NT_INLINE nt_key nt_race_dealt_blocks(nt_work *work, nt_progress *progress, nt_v
     }
 }
 
-/* The window's mass, and as `second` the mass of the tokens that rank before `key`, or if it
- * `counts` their number. This takes an exchange. */
+/* Adds a chunk's tokens to the sums of nt_weigh_dealt_blocks. Those outside the window are -inf. */
+template <bool EXACT>
+NT_INLINE void nt_weigh_opened(const nt_opened *chunk, nt_measure mass, uint32_t earlier,
+                               nt_record *mine) {
+    float all = 0.0F;
+    float before = 0.0F;
+    NT_UNROLL
+    for (int32_t i = 0; i < NT_CHUNK; i++) {
+        if (EXACT) {
+            mine->first += nt_measure_of(mass, chunk->values[i]);
+        } else {
+            const float share = nt_quick_exp2(nt_log2_ratio(mass, chunk->values[i]));
+            all += share;
+            before += earlier >> i & 1U ? share : 0.0F;
+        }
+    }
+    mine->first += EXACT ? 0 : nt_round(all * NT_UNIT_MASS);
+    mine->second += EXACT ? nt_bit_count(earlier) : nt_round(before * NT_UNIT_MASS);
+}
+
+template <int DTYPE>
+NT_INLINE void nt_load_plain_chunk(const void *logits, int32_t first, float *values) {
+    const nt_chunk<DTYPE> chunk =
+        nt_load_aligned_chunk<DTYPE>(nt_chunk_address<DTYPE>(logits, first), false);
+    NT_UNROLL
+    for (int32_t i = 0; i < NT_CHUNK; i++) {
+        values[i] = nt_chunk_value(&chunk, i);
+    }
+}
+
+/* Gives the window's mass, and as `second` how many of its tokens rank before `key`. Unless it is
+ * EXACT, it estimates that mass and theirs. Blocks that cannot reach `low` are left out. This takes
+ * an exchange. */
+template <bool EXACT>
 NT_OUTLINE nt_record nt_weigh_dealt_blocks(nt_progress progress, nt_view view, nt_window window,
-                                           nt_measure mass, nt_key key, bool counts) {
+                                           nt_measure mass, nt_key key, nt_key low) {
     nt_work *work = nt_shared_work;
+    const nt_row *row = &work->row;
+    const void *logits = row->logits;
+    const int32_t dtype = row->dtype;
+    const bool is_plain = !row->mask && !row->touched && window.low == nt_live_window(row).low &&
+                          nt_has_whole_chunks(logits, row->vocab);
+    const int32_t plain_end = is_plain ? row->vocab : 0;
+    const int32_t step = NT_WORKERS * NT_CHUNK * nt_cluster_size();
+    const int32_t start = nt_worker() / NT_BLOCK_CHUNKS;
     nt_record mine = {};
+    nt_opened chunk;
     mass.kind = NT_MASS;
-    NT_WORKERS_FOR(index, nt_worker(), progress.blocks * NT_BLOCK_CHUNKS) {
-        const int32_t local = index / NT_BLOCK_CHUNKS;
-        if (nt_key_of_local(nt_summary[local], local) < window.low) {
+    chunk.first = nt_dealt_block(start) * NT_BLOCK + nt_worker() % NT_BLOCK_CHUNKS * NT_CHUNK;
+    NT_NO_UNROLL
+    for (int32_t local = start; chunk.first < row->vocab;
+         local += NT_WORKERS / NT_BLOCK_CHUNKS, chunk.first += step) {
+        const nt_key best = nt_block_key(nt_summary[local], chunk.first);
+        if (best < low) {
             continue;
         }
-        nt_opened chunk;
-        chunk.first = nt_dealt_block(local) * NT_BLOCK + index % NT_BLOCK_CHUNKS * NT_CHUNK;
-        chunk.inside = nt_open_chunk(work, view, window, chunk.first, chunk.values);
-        NT_UNROLL
-        for (int32_t i = 0; i < NT_CHUNK; i++) {
-            mine.first += nt_measure_of(mass, chunk.inside >> i & 1U ? chunk.values[i] : -INFINITY);
-        }
-        if (nt_key_of_local(nt_summary[local], local) > key) {
-            chunk.inside &= nt_values_reaching(chunk.values, chunk.first, key + 1);
-            mine.second += counts ? nt_bit_count(chunk.inside) : 0;
-            while (!counts && chunk.inside) {
-                mine.second += nt_measure_of(mass, nt_key_value(nt_next_key(&chunk)));
+        if (chunk.first < plain_end) {
+            NT_WITH_DTYPE(dtype, nt_load_plain_chunk, logits, chunk.first, chunk.values);
+        } else {
+            chunk.inside = nt_open_chunk(work, view, window, chunk.first, chunk.values);
+            NT_UNROLL
+            for (int32_t i = 0; i < NT_CHUNK; i++) {
+                chunk.values[i] = chunk.inside >> i & 1U ? chunk.values[i] : -INFINITY;
             }
         }
+        const uint32_t earlier =
+            best > key ? nt_values_reaching(chunk.values, chunk.first, key + 1) : 0;
+        nt_weigh_opened<EXACT>(&chunk, mass, earlier, &mine);
     }
     return nt_combine_workers(work, progress.turn, mine, NT_ADD_BOTH);
 }
@@ -147,31 +189,41 @@ NT_INLINE nt_window nt_after_min_p(const nt_row *row, nt_key first) {
                : live;
 }
 
-/* A draw without top-k. Top-p is checked after the race, as nt_draw_in_nucleus explains. */
+/* A draw without top-k. Top-p is checked after the race, as nt_draw_in_nucleus explains, and the
+ * row is left undecided if the estimates cannot tell. */
 NT_INLINE nt_outcome nt_draw_unlisted(nt_work *work, nt_progress *progress, nt_view view,
                                       nt_key first, bool reports) {
-    const nt_sampling *sampling = &work->row.state.rules.sampling;
-    const bool has_top_p = nt_plan_has(sampling->cuts, NT_TOP_P);
-    nt_window window = nt_after_min_p(&work->row, first);
-    nt_window weighed =
-        NT_PLAN_STEP(sampling->cuts) == NT_TOP_P ? nt_live_window(&work->row) : window;
+    const nt_row *row = &work->row;
+    const nt_sampling *sampling = &row->state.rules.sampling;
+    const nt_window kept = nt_after_min_p(row, first);
+    nt_window window = kept;
     NT_NO_UNROLL
-    for (uint64_t total = 0;;) {
+    for (uint64_t total = 0;; progress->turn++) {
         const nt_key winner = nt_race_dealt_blocks(work, progress, view, window);
-        if (!winner || (has_top_p ? winner == first : !reports)) {
+        if (!winner || (reports ? false : sampling->top_p >= 1.0F || winner == first)) {
             return {winner, {}};
         }
-        window = nt_window_before(window, winner);
-        const nt_measure mass =
-            nt_mass_measure(false, nt_key_value(first),
-                            has_top_p ? sampling->cut_temperature : sampling->temperature);
-        const nt_record sums = nt_weigh_dealt_blocks(*progress, view, total ? window : weighed,
-                                                     mass, winner, !has_top_p);
-        progress->turn++;
-        total = total ? total : sums.first;
-        if (!has_top_p || nt_top_p_keeps(sampling->top_p, sums.second, total)) {
-            return {winner, sums};
+        if (reports) {
+            const nt_measure mass =
+                nt_mass_measure(false, nt_key_value(first), sampling->temperature);
+            return {winner,
+                    nt_weigh_dealt_blocks<true>(*progress, view, kept, mass, winner, kept.low)};
         }
+        const nt_window weighed =
+            NT_PLAN_STEP(sampling->cuts) == NT_TOP_P ? nt_live_window(row) : kept;
+        const nt_measure mass =
+            nt_mass_measure(false, nt_key_value(first), sampling->cut_temperature);
+        const nt_record sums = nt_weigh_dealt_blocks<false>(*progress, view, weighed, mass, winner,
+                                                            total ? winner : weighed.low);
+        total = total ? total : sums.first;
+        const uint64_t error = nt_error_of_estimate(row, total);
+        if (nt_top_p_keeps(sampling->top_p, sums.second - NT_MIN(error, sums.second),
+                           total + error)) {
+            return {nt_top_p_keeps(sampling->top_p, sums.second + error, total - error) ? winner
+                                                                                        : 0,
+                    {}};
+        }
+        window = nt_window_before(window, winner);
     }
 }
 
@@ -182,11 +234,12 @@ NT_INLINE void nt_draw_listed(nt_work *work, nt_progress progress, nt_view view,
         const nt_key first = work->list.keys[0];
         const nt_measure mass =
             nt_mass_measure(false, nt_key_value(first), sampling->cut_temperature);
+        const nt_window live = nt_live_window(&work->row);
         const uint64_t total =
-            nt_weigh_dealt_blocks(progress, view, nt_live_window(&work->row), mass, first, true)
-                .first;
+            nt_weigh_dealt_blocks<false>(progress, view, live, mass, first, live.low).first;
+        const uint64_t error = nt_error_of_estimate(&work->row, total);
         if (nt_worker() == 0) {
-            work->orders.total = {total, total};
+            work->orders.total = {total - error, total + error};
         }
         nt_workers_sync();
     }

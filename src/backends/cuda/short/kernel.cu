@@ -18,12 +18,13 @@
 
 NT_INLINE bool is_served(const nt_job *job, const nt_row *row) {
     const nt_sampling *sampling = &row->state.rules.sampling;
-    const bool has_kept_total = !sampling->greedy && (sampling->top_k || sampling->top_p >= 1.0F);
-    return row->state.rules.is_common && !nt_needs_following(row) &&
+    const bool has_kept_total = !sampling->greedy && nt_leading_cut(sampling->cuts) != NT_TOP_P;
+    return row->state.rules.is_common &&
            (!job->form.wants_logprobs || row->top_count < 0 || has_kept_total);
 }
 
-NT_INLINE void set_up_row(nt_work *work, const nt_job *job, nt_at at) {
+/* As if no other row had the slot, whose id this gives. */
+NT_INLINE int64_t set_up_row(nt_work *work, const nt_job *job, nt_at at) {
     const nt_place place = {at, at, at};
     nt_row *row = &work->row;
     nt_form form = job->form;
@@ -39,9 +40,8 @@ NT_INLINE void set_up_row(nt_work *work, const nt_job *job, nt_at at) {
     if (id >= 0 && id < job->slots.count) {
         nt_prefetch_token_table(&row->state);
     }
-    const bool repeated = nt_is_repeated(job, (int32_t)at.outer, id);
     if (nt_group_leader()) {
-        nt_admit(job, form, &place, id, repeated, row);
+        nt_admit(job, form, &place, id, false, row);
         work->short_draw.is_served = row->runs && is_served(job, row);
         work->short_draw.chosen = 0;
         work->short_draw.listed = false;
@@ -51,11 +51,11 @@ NT_INLINE void set_up_row(nt_work *work, const nt_job *job, nt_at at) {
         work->orders.window = nt_live_window(row);
         work->orders.total = {0, 0};
     }
+    return id;
 }
 
-NT_OUTLINE void report(nt_key chosen) {
+NT_OUTLINE void report(const nt_job *job, nt_key chosen) {
     const nt_work *work = nt_shared_work;
-    const nt_job *job = &work->job;
     const nt_at at = nt_row_at(blockIdx.x, 0);
     if (work->row.top_count < 0) {
         nt_blank_logprobs(&job->outputs, at);
@@ -72,9 +72,19 @@ NT_OUTLINE void report(nt_key chosen) {
     nt_write_logprob(&described, &job->outputs, at);
 }
 
-NT_INLINE void record(nt_work *work, const nt_job *job, nt_at at) {
-    const nt_key chosen =
-        work->short_draw.listed ? nt_winner_of_short_race(work) : work->short_draw.chosen;
+NT_INLINE void refuse(nt_row *row, uint32_t status) {
+    if (nt_group_leader()) {
+        row->runs = false;
+        row->status = status;
+    }
+    nt_group_sync();
+}
+
+NT_INLINE nt_key winner(const nt_work *work) {
+    return work->short_draw.listed ? nt_winner_of_short_race(work) : work->short_draw.chosen;
+}
+
+NT_INLINE void record(nt_work *work, const nt_job *job, nt_at at, nt_key chosen) {
     if (NT_RARELY(!chosen && work->row.runs)) {
         if (nt_cluster_leader()) {
             nt_put_integer(&job->tokens, at, 0, NT_UNDECIDED);
@@ -82,10 +92,10 @@ NT_INLINE void record(nt_work *work, const nt_job *job, nt_at at) {
         return;
     }
     if (job->form.wants_logprobs && chosen) {
-        report(chosen);
+        report(job, chosen);
     }
     const nt_verdict verdict = {chosen ? nt_key_token(chosen) : -1, 0};
-    const uint32_t status = nt_write_verdict(&work->row, &work->job, at, verdict).status;
+    const uint32_t status = nt_write_verdict(&work->row, job, at, verdict).status;
     if (nt_cluster_leader()) {
         nt_put_status(job, at, status);
     }
@@ -93,17 +103,7 @@ NT_INLINE void record(nt_work *work, const nt_job *job, nt_at at) {
 
 /* ---- The workers ---- */
 
-/* The first token of a row without edits. */
-NT_INLINE nt_key open_top_block(const nt_work *work, nt_key top) {
-    const nt_row *row = &work->row;
-    const int32_t token = nt_key_token(top) + nt_lane();
-    const bool allowed =
-        nt_allowed_word(row, NT_VIEW_BANS, nt_block_of(token)) & nt_token_bit(token);
-    const bool is_top = nt_fetch_logit(work, token) == nt_key_value(top) && allowed;
-    return top - (nt_key)nt_lowest_bit(__ballot_sync(NT_ALL_LANES, is_top));
-}
-
-NT_INLINE void draw(nt_work *work, const nt_job *job, int32_t blocks, nt_key top) {
+NT_INLINE void draw(nt_work *work, const nt_job *job, int32_t blocks, nt_key first) {
     const nt_row *row = &work->row;
     const nt_sampling *sampling = &row->state.rules.sampling;
     const nt_view view = nt_full_view(row);
@@ -111,7 +111,6 @@ NT_INLINE void draw(nt_work *work, const nt_job *job, int32_t blocks, nt_key top
     const bool needs_first = sampling->greedy || sampling->cuts || reports;
     const int32_t top_k = sampling->greedy ? 0 : sampling->top_k;
     nt_progress progress = {blocks, 1, 0};
-    nt_key first = top;
     int32_t listed = 0;
     if (nt_most_raised(row, view) > 0.0F) {
         nt_raise_dealt_bounds(row, view);
@@ -122,8 +121,6 @@ NT_INLINE void draw(nt_work *work, const nt_job *job, int32_t blocks, nt_key top
             return;
         }
         first = work->list.keys[0];
-    } else if (sampling->greedy || sampling->top_p < 1.0F) {
-        first = open_top_block(work, top);
     }
     nt_outcome outcome = {first, {}};
     if (top_k) {
@@ -140,14 +137,24 @@ NT_INLINE void draw(nt_work *work, const nt_job *job, int32_t blocks, nt_key top
 }
 
 NT_INLINE void work_on_row(nt_work *work, const nt_job *job, int32_t blocks) {
-    const nt_key own_top = nt_bound_blocks(job, blocks);
+    const nt_at at = nt_row_at(blockIdx.x, 0);
+    const nt_pass pass = {nt_entry(&job->logits, at),
+                          nt_early_mask(job, at),
+                          NULL,
+                          job->mask.width,
+                          job->vocab,
+                          NT_WISH_NOTHING,
+                          0.0F,
+                          -1,
+                          0.0F};
+    nt_await_earlier_kernel();
+    const nt_key own_top = nt_bound_blocks(&pass, job->logits.dtype, blocks);
     nt_await_starts();
     nt_share_tops(work, own_top);
-    nt_copy_job(work, job);
-    const nt_key top = nt_receive_tops(work);
+    const nt_key first = nt_open_top(&pass, job->logits.dtype, nt_receive_tops(work));
     nt_block_sync();
-    if (work->short_draw.is_served && nt_in_window(nt_live_window(&work->row), top)) {
-        draw(work, job, blocks, top);
+    if (work->short_draw.is_served && first) {
+        draw(work, job, blocks, first);
     }
     nt_block_sync();
 }
@@ -168,10 +175,16 @@ static __global__ void __launch_bounds__(NT_THREADS, NT_CTAS_PER_SM)
         return;
     }
     const nt_at at = nt_row_at(blockIdx.x, 0);
-    set_up_row(work, &job, at);
+    const int64_t id = set_up_row(work, &job, at);
     nt_block_sync();
+    const uint32_t slot_status =
+        nt_slot_id_status(&job.slots, id, nt_is_repeated(&job, (int32_t)at.outer, id));
+    const bool can_record = !slot_status && !nt_needs_following(&work->row);
     nt_block_sync();
-    record(work, &job, at);
+    if (NT_RARELY(slot_status)) {
+        refuse(&work->row, slot_status);
+    }
+    record(work, &job, at, can_record ? winner(work) : 0);
 #endif
 }
 
