@@ -87,12 +87,18 @@ static void replace_record(nextok_sampler *sampler, nt_request_record *record,
     free(last.params);
 }
 
+static void add_kinds(nt_slot_kinds *total, nt_slot_kinds kinds, int32_t sign) {
+    total->hard += sign * kinds.hard;
+    total->uncommon += sign * kinds.uncommon;
+    total->nuclei += sign * kinds.nuclei;
+}
+
 static void replace_running(nextok_sampler *sampler, nt_slot_entry *entry, nt_request_record next,
                             void *stream) {
     sampler->shard.slots_that_gather[entry->running.gathering]--;
     sampler->shard.slots_that_gather[next.gathering]++;
-    sampler->hard_slots += next.is_hard - entry->running.is_hard;
-    sampler->uncommon_slots += next.is_uncommon - entry->running.is_uncommon;
+    add_kinds(&sampler->kinds, entry->running.kinds, -1);
+    add_kinds(&sampler->kinds, next.kinds, 1);
     replace_record(sampler, &entry->running, next, stream);
 }
 

@@ -248,6 +248,12 @@ static nt_room room_for_lists(const nt_rules *rules) {
                      .sequence = rules->has_sequence_state};
 }
 
+static nt_slot_kinds kinds_of(const nt_rules *rules) {
+    return (nt_slot_kinds){.hard = rules->sampling.is_hard,
+                           .uncommon = !rules->is_common,
+                           .nuclei = nt_leading_cut(rules->sampling.cuts) == NT_TOP_P};
+}
+
 /* Prepares the slot's record: what it has now, with the parts that the command replaces. */
 static nextok_error prepare_record(nextok_sampler *sampler, nextok_params *params,
                                    nt_command *command, void *stream) {
@@ -256,8 +262,7 @@ static nextok_error prepare_record(nextok_sampler *sampler, nextok_params *param
     const int32_t least = command->output.dtype == NEXTOK_ABSENT ? record.needs.history : 0;
     if (command->has_rules) {
         record.params = params;
-        record.is_hard = command->rules.sampling.is_hard;
-        record.is_uncommon = !command->rules.is_common;
+        record.kinds = kinds_of(&command->rules);
         record.needs = room_for_lists(&command->rules);
         record.gathering = nt_gathering_for(&command->rules);
     }

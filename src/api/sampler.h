@@ -38,8 +38,7 @@ typedef struct nt_request_record {
     int64_t output_held; /* at most, when the sampler's clock read `stamp` */
     uint64_t stamp;
     nt_gathering gathering;
-    bool is_hard;
-    bool is_uncommon;
+    nt_slot_kinds kinds; /* each 0 or 1 */
 } nt_request_record;
 
 typedef struct nt_slot_entry {
@@ -77,8 +76,7 @@ struct nextok_sampler {
     nt_room own_room;  /* of each slot's part of the sampler's allocation */
     char *own_storage; /* where those parts begin */
     size_t memory_held;
-    int32_t hard_slots;          /* whose running request is_hard */
-    int32_t uncommon_slots;      /* or is_uncommon */
+    nt_slot_kinds kinds;
     nt_softmax *draft_softmaxes; /* on the device; room for nt_most_draft_logits */
     nt_mailbox *mailbox;
     uint64_t clock; /* see api/growth.h */

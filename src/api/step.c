@@ -35,8 +35,7 @@ static nextok_error begin_with_slots(nt_call *call, const nextok_sampler *sample
     }
     job->form.has_slots = true;
     job->slots = sampler->slots;
-    job->hard_slots = sampler->hard_slots;
-    job->has_uncommon_slots = sampler->uncommon_slots > 0;
+    job->kinds = sampler->kinds;
     job->vocab = nt_columns_of(sampler);
     job->ids = sampler->limits.vocab;
     job->failures = &sampler->mailbox->failures;

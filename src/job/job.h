@@ -74,6 +74,13 @@ NT_INLINE bool nt_needs_kept_set(nt_form form) {
            (form.wants_logprobs && form.logprobs_mode == NEXTOK_LOGPROBS_PROCESSED);
 }
 
+/* How many running requests are of each kind by which CUDA chooses its launches. */
+typedef struct nt_slot_kinds {
+    int32_t hard;
+    int32_t uncommon;
+    int32_t nuclei; /* whose top-p cuts the whole row */
+} nt_slot_kinds;
+
 /* On CUDA this is the kernel's argument. What every step reads comes first, to share cache lines.
  */
 typedef struct nt_job {
@@ -92,10 +99,8 @@ typedef struct nt_job {
     nt_column scored; /* the tokens of a score call */
     nt_outputs outputs;
     nt_drafts drafts;
-    int32_t ids; /* the whole vocabulary */
-    /* These two are as the slots are when the call is made, and only hints. */
-    int32_t hard_slots;
-    bool has_uncommon_slots;
+    int32_t ids;         /* the whole vocabulary */
+    nt_slot_kinds kinds; /* when the call is made, so only a hint */
     nt_sharding sharding;
 } nt_job;
 

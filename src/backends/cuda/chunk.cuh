@@ -116,13 +116,13 @@ NT_INLINE bool nt_has_whole_chunks(const void *row, int32_t vocab) {
 /* Loads COUNT chunks of such a row that are `step` tokens apart, all in flight at once. */
 template <int DTYPE, int COUNT>
 NT_INLINE void nt_load_whole_chunks(const void *row, int32_t vocab, int32_t first, int32_t step,
-                                    nt_chunk<DTYPE> *chunks) {
+                                    nt_chunk<DTYPE> *chunks, bool streamed = true) {
     const char *address = nt_chunk_address<DTYPE>(row, first);
     NT_UNROLL
     for (int32_t i = 0; i < COUNT; i++) {
         chunks[i] =
             first + i * step < vocab
-                ? nt_load_aligned_chunk<DTYPE>(nt_chunk_address<DTYPE>(address, i * step), true)
+                ? nt_load_aligned_chunk<DTYPE>(nt_chunk_address<DTYPE>(address, i * step), streamed)
                 : nt_banned_chunk<DTYPE>();
     }
 }
@@ -130,7 +130,7 @@ NT_INLINE void nt_load_whole_chunks(const void *row, int32_t vocab, int32_t firs
 /* The same for any row. `whole` says that all are inside it. */
 template <int DTYPE, int COUNT>
 NT_INLINE void nt_load_chunks(const void *row, int32_t vocab, int32_t first, int32_t step,
-                              bool whole, nt_chunk<DTYPE> *chunks) {
+                              bool whole, nt_chunk<DTYPE> *chunks, bool streamed = true) {
     const char *address = nt_chunk_address<DTYPE>(row, first);
 #define NT_LOAD_EACH(load)                                                                         \
     NT_UNROLL for (int32_t i = 0; i < COUNT; i++) {                                                \
@@ -138,9 +138,9 @@ NT_INLINE void nt_load_chunks(const void *row, int32_t vocab, int32_t first, int
     }
     const int32_t apart = step * nt_element_size(DTYPE);
     if (!NT_RARELY(!whole || !nt_is_aligned(row, 16))) {
-        NT_LOAD_EACH(nt_load_aligned_chunk<DTYPE>(address + i * apart, true))
+        NT_LOAD_EACH(nt_load_aligned_chunk<DTYPE>(address + i * apart, streamed))
     } else if (nt_has_whole_chunks(row, vocab)) {
-        nt_load_whole_chunks<DTYPE, COUNT>(row, vocab, first, step, chunks);
+        nt_load_whole_chunks<DTYPE, COUNT>(row, vocab, first, step, chunks, streamed);
     } else if (!whole) {
         NT_LOAD_EACH(nt_load_any_chunk<DTYPE>(row, vocab, first + i * step))
     } else if (DTYPE == NEXTOK_F32 || nt_is_aligned(row, 4)) {

@@ -24,6 +24,14 @@ static __shared__ struct {
     uint32_t found;       /* the CTA's NAN and INF flags */
 } nt_mail;
 
+/* Starts to bring so many bytes into L2, from sm_90 on. Both arguments are multiples of 16. */
+NT_INLINE void nt_prefetch_bytes([[maybe_unused]] const void *start,
+                                 [[maybe_unused]] uint32_t bytes) {
+#if NT_HAS_CLUSTERS
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(start), "r"(bytes));
+#endif
+}
+
 NT_INLINE int32_t nt_cluster_log2(void) {
     return __popc(nt_cluster_size() - 1);
 }

@@ -5,11 +5,11 @@
 #include "primitives/backend.h"
 
 /* The row's mask, or NULL. An index that is out of range fails the row later. */
-NT_INLINE const uint32_t *nt_early_mask(const nt_job *job, nt_at at) {
+NT_INLINE const uint32_t *nt_early_mask(const nt_job *job, nt_form form, nt_at at) {
     if (!nt_given(&job->mask)) {
         return NULL;
     }
-    if (nt_given(&job->mask_rows)) {
+    if (form.has_row_arrays && nt_given(&job->mask_rows)) {
         nt_await_earlier_kernel();
         const int64_t index = nt_integer(&job->mask_rows, at);
         if (index < 0 || index >= job->mask_count) {
@@ -48,21 +48,18 @@ NT_INLINE void nt_prefetch_slots(const nt_job *job) {
 }
 
 /* A row's edits look up its token table after the pass, each in two trips to memory. Where there
- * are few rows, it is cheaper to fetch all of it meanwhile. */
-#define NT_FEWEST_CTAS_TO_PREFETCH 8
+ * are few rows, it is cheaper to fetch all of it meanwhile, and the first biases. */
+#define NT_MOST_PREFETCHED_TABLES 32
 #define NT_MOST_PREFETCHED_ENTRIES 32768U
 
 NT_INLINE void nt_prefetch_token_table(const nt_state *state) {
-    if (state->rules.bias_count) {
-        nt_prefetch(state->body.base);
-    }
-    if (state->rules.editing.edits && nt_cluster_size() >= NT_FEWEST_CTAS_TO_PREFETCH) {
+    const nt_body *body = &state->body;
+    if (state->rules.editing.edits && gridDim.x <= NT_MOST_PREFETCHED_TABLES && nt_group_leader()) {
         const uint32_t entries = min(state->table_capacity, NT_MOST_PREFETCHED_ENTRIES);
-        const uint32_t bytes =
-            state->body.table_at - state->body.touched_at + entries * sizeof(nt_table_entry);
-        NT_CLUSTER_FOR(line, (int32_t)(bytes / NT_CACHE_LINE)) {
-            nt_prefetch(state->body.base + state->body.touched_at + line * NT_CACHE_LINE);
-        }
+        const uint32_t bytes = body->table_at - body->touched_at + entries * sizeof(nt_table_entry);
+        const uint32_t share = bytes >> nt_cluster_log2() & -16U;
+        nt_prefetch(body->base);
+        nt_prefetch_bytes(body->base + body->touched_at + nt_cluster_rank() * share, share);
     }
 }
 

@@ -14,7 +14,7 @@ NT_INLINE void nt_prefetch_tiles(const nt_job *job, const char *logits, int32_t 
         const uint64_t start = ((uint64_t)logits + (uint64_t)(token * size) + 15) & ~(uint64_t)15;
         const int32_t bytes = (NT_MIN(NT_TILE * size, (job->vocab - token) * size - 16)) & -16;
         if (bytes > 0) {
-            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(start), "r"(bytes));
+            nt_prefetch_bytes((const void *)start, (uint32_t)bytes);
         }
     }
 #else
@@ -48,6 +48,8 @@ NT_OUTLINE bool nt_shares_with_appender(const nt_job *job, int32_t request, int6
     return nt_group_any(repeated);
 }
 
+#define NT_IDS_AT_ONCE (NT_ONLY_COMMON_ROWS ? 2 : 8) /* the short kernel has few rows */
+
 /* Every group scans the call's slots for its own. Claiming a slot with an atomic would be a race.
  */
 NT_INLINE bool nt_is_repeated(const nt_job *job, int32_t request, int64_t id) {
@@ -57,14 +59,16 @@ NT_INLINE bool nt_is_repeated(const nt_job *job, int32_t request, int64_t id) {
     const char *entry = nt_entry(&job->slot_ids, nt_row_at(nt_group_rank(), 0));
     int32_t sharers = 0; /* at least those rows: the low word of an id is enough to rule most out */
     NT_NO_UNROLL
-    for (int32_t left = job->requests - nt_group_rank(); left > 0; left -= 8 * NT_GROUP_SIZE) {
-        int32_t words[8] = {0};
+    for (int32_t left = job->requests - nt_group_rank(); left > 0;
+         left -= NT_IDS_AT_ONCE * NT_GROUP_SIZE) {
+        int32_t words[NT_IDS_AT_ONCE] = {0};
         NT_UNROLL
-        for (int32_t i = 0; i < 8; i++, entry += NT_GROUP_SIZE * job->slot_ids.outer_stride) {
+        for (int32_t i = 0; i < NT_IDS_AT_ONCE;
+             i++, entry += NT_GROUP_SIZE * job->slot_ids.outer_stride) {
             words[i] = i * NT_GROUP_SIZE < left ? *(const int32_t *)entry : 0;
         }
         NT_UNROLL
-        for (int32_t i = 0; i < 8; i++) {
+        for (int32_t i = 0; i < NT_IDS_AT_ONCE; i++) {
             sharers += i * NT_GROUP_SIZE < left && words[i] == (int32_t)id;
         }
     }

@@ -105,9 +105,6 @@ static cudaError_t launch(const nt_device_limits *limits, const nt_row_kernel *k
                        summary_bytes, stream);
 }
 
-/* With smaller clusters the rows fill the device, and the step's kernel reads them faster. */
-#define FEWEST_SHORT_CTAS 2
-
 /* Whether all that the job reports of a token is, at most, its processed logprob and rank. */
 static bool reports_little(const nt_job *job) {
     const nt_outputs *outputs = &job->outputs;
@@ -117,22 +114,32 @@ static bool reports_little(const nt_job *job) {
              !outputs->id_logprobs.width && !nt_given(&outputs->entropy)));
 }
 
-/* A row that the short kernel leaves waits for all of it, so it runs only if that is unlikely. */
-static bool suits_short_kernel(const nt_job *job, int32_t ctas) {
-    return job->form.operation == NT_SAMPLE && job->form.has_slots && !job->has_uncommon_slots &&
-           ctas >= FEWEST_SHORT_CTAS && !job->linear && !nt_given(&job->logits_rows) &&
-           reports_little(job);
+static bool weighs_rows(const nt_job *job) {
+    return job->kinds.nuclei || job->form.wants_logprobs;
 }
 
-/* Sets *launched unless the row is too long for it. */
-static cudaError_t launch_short(const nt_device_limits *limits, const nt_job *job, int32_t ctas,
+/* A row that the short kernel leaves waits for all of it, so it runs only if that is unlikely. It
+ * weighs a row in a pass of its own, which takes too long in a cluster of two. */
+static bool suits_short_kernel(const nt_device_limits *limits, const nt_job *job) {
+    return job->form.operation == NT_SAMPLE && job->form.has_slots && !job->kinds.uncommon &&
+           !job->linear && !nt_given(&job->logits_rows) && reports_little(job) &&
+           (!weighs_rows(job) || job->requests <= limits->resident_clusters[2]);
+}
+
+/* Sets *launched unless the row is too long for it. Its thread blocks wait for each other often, so
+ * unless they have that pass to make, each gets a processor to itself where it can. */
+static cudaError_t launch_short(const nt_device_limits *limits, const nt_job *job,
                                 cudaStream_t stream, bool *launched) {
+    const int32_t room = weighs_rows(job) ? job->requests : NT_CTAS_PER_SM * job->requests;
+    const int32_t fitting = choose_cluster_size(limits, job, room, stream);
+    const int32_t ctas = NT_MAX(fitting, 2);
     int32_t blocks = NT_CEIL_DIV(job->vocab, NT_BLOCK * NT_QUAD * ctas) * NT_QUAD;
     const int32_t bytes = 2 * blocks * (int32_t)sizeof(uint32_t);
-    *launched =
-        blocks <= NT_QUEUE_CAPACITY && nt_short_kernel.work_bytes + bytes <= limits->shared_bytes;
-    return *launched ? launch_with(limits, &nt_short_kernel, (void *[]){&blocks, (void *)job},
-                                   job->requests, ctas, bytes, stream)
+    const bool is_bare = !job->form.has_row_arrays && !job->form.wants_logprobs;
+    const nt_row_kernel *kernel = is_bare ? &nt_bare_short_kernel : &nt_short_kernel;
+    *launched = blocks <= NT_QUEUE_CAPACITY && kernel->work_bytes + bytes <= limits->shared_bytes;
+    return *launched ? launch_with(limits, kernel, (void *[]){&blocks, (void *)job}, job->requests,
+                                   ctas, bytes, stream)
                      : cudaSuccess;
 }
 
@@ -145,11 +152,11 @@ static cudaError_t launch_step(const nt_device_limits *limits, const nt_job *job
     nt_launch_plan plan = plan_step(job);
     const int32_t clusters = plan.chains ? job->requests * plan.inner : job->requests;
     const int32_t ctas = choose_cluster_size(limits, job, clusters, stream);
-    const int32_t hard_rows = plan.chains ? 0 : job->hard_slots;
+    const int32_t hard_rows = plan.chains ? 0 : job->kinds.hard;
     const int32_t hard_ctas = hard_rows ? choose_cluster_size(limits, job, hard_rows, stream) : 0;
     plan.hard_rows = hard_ctas >= HARD_ROW_GAIN * ctas ? hard_rows : 0;
-    cudaError_t result = suits_short_kernel(job, ctas)
-                             ? launch_short(limits, job, ctas, stream, &plan.follows_short_kernel)
+    cudaError_t result = ctas > 1 && suits_short_kernel(limits, job)
+                             ? launch_short(limits, job, stream, &plan.follows_short_kernel)
                              : cudaSuccess;
     result = result ? result : launch(limits, &nt_step_kernel, job, plan, clusters, ctas, stream);
     if (result || !plan.hard_rows) {
@@ -168,11 +175,15 @@ cudaError_t nt_launch_job(const nt_device_limits *limits, const nt_job *job, cud
 
 /* ---- Readying a device ---- */
 
+static const nt_row_kernel *const KERNELS[] = {&nt_step_kernel, &nt_short_kernel,
+                                               &nt_bare_short_kernel, &nt_shard_kernel};
+enum { KERNEL_COUNT = sizeof KERNELS / sizeof *KERNELS };
+
 static void count_resident_clusters(nt_device_limits *limits, cudaStream_t stream) {
-    (void)cudaFuncSetAttribute(nt_step_kernel.function,
-                               cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
-    (void)cudaFuncSetAttribute(nt_short_kernel.function,
-                               cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
+    for (size_t i = 0; i < KERNEL_COUNT; i++) {
+        (void)cudaFuncSetAttribute(KERNELS[i]->function,
+                                   cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
+    }
     (void)cudaGetLastError();
     limits->context = nt_context_of(stream);
     for (int32_t log2 = 1; log2 <= NT_MAX_CLUSTER_LOG2; log2++) {
@@ -214,9 +225,9 @@ cudaError_t nt_prepare_row_kernels(const struct cudaDeviceProp *properties,
     limits->shared_bytes = choose_shared_bytes(properties, step.sharedSizeBytes);
     /* What counts is the code that was built, which may be older than the device. */
     limits->overlaps_launches = step.ptxVersion >= 90;
-    result = launch_idly(&nt_step_kernel, limits->shared_bytes, stream);
-    result = result ? result : launch_idly(&nt_shard_kernel, limits->shared_bytes, stream);
-    result = result ? result : launch_idly(&nt_short_kernel, limits->shared_bytes, stream);
+    for (size_t i = 0; !result && i < KERNEL_COUNT; i++) {
+        result = launch_idly(KERNELS[i], limits->shared_bytes, stream);
+    }
     if (NT_CAN_BUILD_CLUSTERS && step.ptxVersion >= 90 && properties->clusterLaunch) {
         count_resident_clusters(limits, stream);
     }

@@ -55,7 +55,7 @@ typedef struct nt_row_kernel {
 extern "C" {
 #endif
 
-extern const nt_row_kernel nt_step_kernel, nt_short_kernel, nt_shard_kernel;
+extern const nt_row_kernel nt_step_kernel, nt_short_kernel, nt_bare_short_kernel, nt_shard_kernel;
 
 #ifdef __cplusplus
 }

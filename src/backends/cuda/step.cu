@@ -11,7 +11,7 @@
  * the earlier kernel. */
 NT_INLINE void start_early(nt_work *work, const nt_job *job, nt_at at) {
     const char *logits = nt_entry(&job->logits, at);
-    const uint32_t *mask = nt_early_mask(job, at);
+    const uint32_t *mask = nt_early_mask(job, job->form, at);
     nt_pass pass = {
         logits,          mask,       NULL,
         job->mask.width, job->vocab, job->form.wants_raw ? NT_WISH_RAW : NT_WISH_NOTHING,

@@ -113,6 +113,7 @@ typedef struct __attribute__((aligned(16))) nt_orders {
 typedef struct nt_short_draw {
     nt_record
         sums; /* for a logprob: the kept mass, and how many tokens rank before the chosen one */
+    nt_key unedited_first;
     nt_key chosen;  /* 0 leaves the row undecided */
     float top;      /* the first token's value */
     bool listed;    /* a race of the list has been handed in, in place of `sums` and `chosen` */

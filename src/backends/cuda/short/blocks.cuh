@@ -35,35 +35,18 @@ NT_INLINE nt_key nt_key_of_local(uint32_t bound, int32_t local) {
     return token <= NT_LAST_TOKEN ? nt_order_key(bound, token) : 0;
 }
 
-/* A lane's part of a quad: a chunk of each block, and its own block's word of the mask. */
-template <int DTYPE> struct nt_quad_part {
-    nt_chunk<DTYPE> chunks[NT_QUAD];
-    uint32_t word;
-};
-
+/* Lane l of four takes chunk l of each of their quad's blocks. These stay in the caches, since the
+ * rows are few and will be read again. */
 template <int DTYPE, bool WHOLE_CHUNKS>
-NT_INLINE nt_quad_part<DTYPE> nt_load_quad_part(const nt_pass *pass, int32_t local) {
-    const int32_t block = nt_dealt_block(local);
+NT_INLINE void nt_load_quad_chunks(const nt_pass *pass, int32_t block, nt_chunk<DTYPE> *chunks) {
     const int32_t start = (block & -NT_QUAD) * NT_BLOCK;
-    const int32_t first = start + block % NT_QUAD * NT_CHUNK;
-    nt_quad_part<DTYPE> part;
+    const int32_t first = start + (block & (NT_QUAD - 1)) * NT_CHUNK;
     if (WHOLE_CHUNKS) {
-        nt_load_whole_chunks<DTYPE, NT_QUAD>(pass->logits, pass->vocab, first, NT_BLOCK,
-                                             part.chunks);
+        nt_load_whole_chunks<DTYPE, NT_QUAD>(pass->logits, pass->vocab, first, NT_BLOCK, chunks,
+                                             false);
     } else {
         nt_load_chunks<DTYPE, NT_QUAD>(pass->logits, pass->vocab, first, NT_BLOCK,
-                                       start + NT_QUAD * NT_BLOCK <= pass->vocab, part.chunks);
-    }
-    part.word = pass->mask ? nt_pass_word(pass, block) : 0;
-    return part;
-}
-
-template <int DTYPE> NT_INLINE void nt_expect_block(const nt_pass *pass, int32_t block) {
-    if ((block + 1) * NT_BLOCK <= pass->vocab) {
-        NT_UNROLL
-        for (int32_t at = 0; at < NT_BLOCK * nt_element_size(DTYPE); at += 32) {
-            nt_expect(nt_chunk_address<DTYPE>(pass->logits, block * NT_BLOCK) + at);
-        }
+                                       start + NT_QUAD * NT_BLOCK <= pass->vocab, chunks, false);
     }
 }
 
@@ -77,18 +60,17 @@ NT_INLINE nt_key nt_bound_blocks_as(const nt_pass *pass, int32_t blocks) {
     nt_key top = 0;
     NT_NO_UNROLL
     for (int32_t left = blocks; left > 0; left -= NT_WORKERS, local += NT_WORKERS) {
-        nt_quad_part<DTYPE> part = nt_load_quad_part<DTYPE, WHOLE_CHUNKS>(pass, local);
-        if (left > NT_WORKERS) {
-            nt_expect_block<DTYPE>(pass, nt_dealt_block(local + NT_WORKERS));
-        }
+        nt_chunk<DTYPE> chunks[NT_QUAD];
+        nt_load_quad_chunks<DTYPE, WHOLE_CHUNKS>(pass, nt_dealt_block(local), chunks);
         if (pass->mask) {
+            const uint32_t own_word = nt_pass_word(pass, nt_dealt_block(local));
             NT_UNROLL
             for (int32_t j = 0; j < NT_QUAD; j++) {
-                const uint32_t word = __shfl_sync(NT_ALL_LANES, part.word, j, NT_QUAD);
-                nt_chunk_keep(&part.chunks[j], word >> (lane % NT_QUAD * NT_CHUNK));
+                const uint32_t word = __shfl_sync(NT_ALL_LANES, own_word, j, NT_QUAD);
+                nt_chunk_keep(&chunks[j], word >> (lane % NT_QUAD * NT_CHUNK));
             }
         }
-        const uint32_t bound = nt_bound_tile(part.chunks, lane);
+        const uint32_t bound = nt_bound_tile(chunks, lane);
         if (local < blocks) {
             nt_summary[local] = bound;
             top = NT_MAX(top, nt_key_of_local(bound, local));

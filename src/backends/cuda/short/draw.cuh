@@ -43,22 +43,23 @@ NT_INLINE int32_t nt_list_leading(nt_work *work, nt_progress *progress, nt_view 
     return listed;
 }
 
-/* Finds the ceilings, and takes the warp's best block, or -1. *unopened is the worker's best after
- * that. */
-NT_INLINE int32_t nt_take_likeliest(const nt_work *work, int32_t blocks, nt_window window,
-                                    uint32_t *unopened) {
+NT_INLINE void nt_find_ceilings(const nt_work *work, int32_t blocks, nt_window window) {
     const nt_race race = nt_row_race(&work->row, NT_DRAW_PLAIN);
+    NT_WORKERS_FOR(index, nt_worker(), blocks / NT_QUAD) {
+        uint4 quad = ((const uint4 *)nt_summary)[index];
+        nt_quad_ceilings(&race, window, nt_dealt_block(index * NT_QUAD), &quad.x);
+        ((uint4 *)(nt_summary + blocks))[index] = quad;
+    }
+    nt_workers_sync();
+}
+
+/* Takes the warp's best block, or -1. *unopened is the worker's highest ceiling after that. */
+NT_INLINE int32_t nt_take_likeliest(int32_t blocks, uint32_t *unopened) {
     uint32_t *ceilings = nt_summary + blocks;
     uint32_t best = 0;
     int32_t best_at = 0;
     NT_WORKERS_FOR(local, nt_first_local(nt_worker()), blocks) {
-        const uint32_t bound = nt_summary[local];
-        const float luck = nt_luck_ceiling(nt_block_high_word(race.noise, nt_dealt_block(local)));
-        const uint32_t ceiling =
-            nt_key_of_local(bound, local) >= window.low
-                ? nt_order(nt_score_ceiling(&race, nt_order_value(bound), luck))
-                : 0;
-        ceilings[local] = ceiling;
+        const uint32_t ceiling = ceilings[local];
         *unopened = max(*unopened, min(best, ceiling));
         best_at = ceiling > best ? local : best_at;
         best = max(best, ceiling);
@@ -82,7 +83,8 @@ NT_INLINE nt_key nt_race_dealt_blocks(nt_work *work, nt_progress *progress, nt_v
     nt_record leader = {};
     nt_record mine = {};
     uint32_t unopened = 0;
-    int32_t local = nt_take_likeliest(work, progress->blocks, window, &unopened);
+    nt_find_ceilings(work, progress->blocks, window);
+    int32_t local = nt_take_likeliest(progress->blocks, &unopened);
     NT_NO_UNROLL
     for (int32_t queued = 0;; unopened = 0) {
         for (int32_t place = nt_worker() >> 5; local >= 0;) {
@@ -103,24 +105,29 @@ NT_INLINE nt_key nt_race_dealt_blocks(nt_work *work, nt_progress *progress, nt_v
     }
 }
 
-/* Adds a chunk's tokens to the sums of nt_weigh_dealt_blocks. Those outside the window are -inf. */
+/* Adds a chunk to the sums of nt_weigh_dealt_blocks. Its values outside the window are -inf, and
+ * only if it `reaches` the key may any rank before that. */
 template <bool EXACT>
-NT_INLINE void nt_weigh_opened(const nt_opened *chunk, nt_measure mass, uint32_t earlier,
+NT_INLINE void nt_weigh_opened(const nt_opened *chunk, nt_measure mass, nt_key key, bool reaches,
                                nt_record *mine) {
-    float all = 0.0F;
-    float before = 0.0F;
+    float shares[NT_CHUNK];
+    float sum = 0.0F;
     NT_UNROLL
     for (int32_t i = 0; i < NT_CHUNK; i++) {
-        if (EXACT) {
-            mine->first += nt_measure_of(mass, chunk->values[i]);
-        } else {
-            const float share = nt_quick_exp2(nt_log2_ratio(mass, chunk->values[i]));
-            all += share;
-            before += earlier >> i & 1U ? share : 0.0F;
-        }
+        shares[i] = nt_quick_exp2(nt_log2_ratio(mass, chunk->values[i]));
+        sum += shares[i];
+        mine->first += EXACT ? nt_measure_of(mass, chunk->values[i]) : 0;
     }
-    mine->first += EXACT ? 0 : nt_round(all * NT_UNIT_MASS);
-    mine->second += EXACT ? nt_bit_count(earlier) : nt_round(before * NT_UNIT_MASS);
+    mine->first += EXACT ? 0 : nt_round(sum * NT_UNIT_MASS);
+    if (reaches) {
+        const uint32_t earlier = nt_values_reaching(chunk->values, chunk->first, key + 1);
+        sum = 0.0F;
+        NT_UNROLL
+        for (int32_t i = 0; i < NT_CHUNK; i++) {
+            sum += earlier >> i & 1U ? shares[i] : 0.0F;
+        }
+        mine->second += EXACT ? nt_bit_count(earlier) : nt_round(sum * NT_UNIT_MASS);
+    }
 }
 
 template <int DTYPE>
@@ -131,6 +138,18 @@ NT_INLINE void nt_load_plain_chunk(const void *logits, int32_t first, float *val
     for (int32_t i = 0; i < NT_CHUNK; i++) {
         values[i] = nt_chunk_value(&chunk, i);
     }
+}
+
+/* Its values outside the window are -inf. */
+NT_OUTLINE nt_opened nt_open_any_chunk(nt_view view, nt_window window, int32_t first) {
+    nt_opened chunk;
+    chunk.first = first;
+    chunk.inside = nt_open_chunk(nt_shared_work, view, window, first, chunk.values);
+    NT_UNROLL
+    for (int32_t i = 0; i < NT_CHUNK; i++) {
+        chunk.values[i] = chunk.inside >> i & 1U ? chunk.values[i] : -INFINITY;
+    }
+    return chunk;
 }
 
 /* Gives the window's mass, and as `second` how many of its tokens rank before `key`. Unless it is
@@ -162,15 +181,9 @@ NT_OUTLINE nt_record nt_weigh_dealt_blocks(nt_progress progress, nt_view view, n
         if (chunk.first < plain_end) {
             NT_WITH_DTYPE(dtype, nt_load_plain_chunk, logits, chunk.first, chunk.values);
         } else {
-            chunk.inside = nt_open_chunk(work, view, window, chunk.first, chunk.values);
-            NT_UNROLL
-            for (int32_t i = 0; i < NT_CHUNK; i++) {
-                chunk.values[i] = chunk.inside >> i & 1U ? chunk.values[i] : -INFINITY;
-            }
+            chunk = nt_open_any_chunk(view, window, chunk.first);
         }
-        const uint32_t earlier =
-            best > key ? nt_values_reaching(chunk.values, chunk.first, key + 1) : 0;
-        nt_weigh_opened<EXACT>(&chunk, mass, earlier, &mine);
+        nt_weigh_opened<EXACT>(&chunk, mass, key, best > key, &mine);
     }
     return nt_combine_workers(work, progress.turn, mine, NT_ADD_BOTH);
 }

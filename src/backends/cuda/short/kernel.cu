@@ -16,21 +16,17 @@
 
 /* ---- The first warp ---- */
 
-NT_INLINE bool is_served(const nt_job *job, const nt_row *row) {
+NT_INLINE bool is_served(nt_form form, const nt_row *row) {
     const nt_sampling *sampling = &row->state.rules.sampling;
     const bool has_kept_total = !sampling->greedy && nt_leading_cut(sampling->cuts) != NT_TOP_P;
     return row->state.rules.is_common &&
-           (!job->form.wants_logprobs || row->top_count < 0 || has_kept_total);
+           (!form.wants_logprobs || row->top_count < 0 || has_kept_total);
 }
 
 /* As if no other row had the slot, whose id this gives. */
-NT_INLINE int64_t set_up_row(nt_work *work, const nt_job *job, nt_at at) {
+NT_INLINE int64_t set_up_row(nt_work *work, const nt_job *job, nt_form form, nt_at at) {
     const nt_place place = {at, at, at};
     nt_row *row = &work->row;
-    nt_form form = job->form;
-    form.operation = NT_SAMPLE;
-    form.has_slots = true;
-    form.ranks = 0;
     if (NT_RARELY(form.has_row_arrays)) {
         nt_prefetch_row_arrays(job, at);
     }
@@ -42,7 +38,7 @@ NT_INLINE int64_t set_up_row(nt_work *work, const nt_job *job, nt_at at) {
     }
     if (nt_group_leader()) {
         nt_admit(job, form, &place, id, false, row);
-        work->short_draw.is_served = row->runs && is_served(job, row);
+        work->short_draw.is_served = row->runs && is_served(form, row);
         work->short_draw.chosen = 0;
         work->short_draw.listed = false;
         work->clean = true;
@@ -84,14 +80,14 @@ NT_INLINE nt_key winner(const nt_work *work) {
     return work->short_draw.listed ? nt_winner_of_short_race(work) : work->short_draw.chosen;
 }
 
-NT_INLINE void record(nt_work *work, const nt_job *job, nt_at at, nt_key chosen) {
+NT_INLINE void record(nt_work *work, const nt_job *job, nt_form form, nt_at at, nt_key chosen) {
     if (NT_RARELY(!chosen && work->row.runs)) {
         if (nt_cluster_leader()) {
             nt_put_integer(&job->tokens, at, 0, NT_UNDECIDED);
         }
         return;
     }
-    if (job->form.wants_logprobs && chosen) {
+    if (form.wants_logprobs && chosen) {
         report(job, chosen);
     }
     const nt_verdict verdict = {chosen ? nt_key_token(chosen) : -1, 0};
@@ -101,13 +97,27 @@ NT_INLINE void record(nt_work *work, const nt_job *job, nt_at at, nt_key chosen)
     }
 }
 
+NT_INLINE void look_after_slot(nt_work *work, const nt_job *job, nt_form form) {
+    const nt_at at = nt_row_at(blockIdx.x, 0);
+    const int64_t id = set_up_row(work, job, form, at);
+    nt_block_sync();
+    const uint32_t slot_status =
+        nt_slot_id_status(&job->slots, id, nt_is_repeated(job, (int32_t)at.outer, id));
+    const bool can_record = !slot_status && !nt_needs_following(&work->row);
+    nt_block_sync();
+    if (NT_RARELY(slot_status)) {
+        refuse(&work->row, slot_status);
+    }
+    record(work, job, form, at, can_record ? winner(work) : 0);
+}
+
 /* ---- The workers ---- */
 
-NT_INLINE void draw(nt_work *work, const nt_job *job, int32_t blocks, nt_key first) {
+NT_INLINE void draw(nt_work *work, nt_form form, int32_t blocks, nt_key first) {
     const nt_row *row = &work->row;
     const nt_sampling *sampling = &row->state.rules.sampling;
     const nt_view view = nt_full_view(row);
-    const bool reports = job->form.wants_logprobs && row->top_count >= 0;
+    const bool reports = form.wants_logprobs && row->top_count >= 0;
     const bool needs_first = sampling->greedy || sampling->cuts || reports;
     const int32_t top_k = sampling->greedy ? 0 : sampling->top_k;
     nt_progress progress = {blocks, 1, 0};
@@ -136,10 +146,10 @@ NT_INLINE void draw(nt_work *work, const nt_job *job, int32_t blocks, nt_key fir
     }
 }
 
-NT_INLINE void work_on_row(nt_work *work, const nt_job *job, int32_t blocks) {
+NT_INLINE void work_on_row(nt_work *work, const nt_job *job, nt_form form, int32_t blocks) {
     const nt_at at = nt_row_at(blockIdx.x, 0);
     const nt_pass pass = {nt_entry(&job->logits, at),
-                          nt_early_mask(job, at),
+                          nt_early_mask(job, form, at),
                           NULL,
                           job->mask.width,
                           job->vocab,
@@ -151,16 +161,24 @@ NT_INLINE void work_on_row(nt_work *work, const nt_job *job, int32_t blocks) {
     const nt_key own_top = nt_bound_blocks(&pass, job->logits.dtype, blocks);
     nt_await_starts();
     nt_share_tops(work, own_top);
-    const nt_key first = nt_open_top(&pass, job->logits.dtype, nt_receive_tops(work));
+    if (nt_worker() < NT_WARP) {
+        const nt_key first = nt_open_top(&pass, job->logits.dtype, nt_receive_tops(work));
+        if (nt_worker() == 0) {
+            work->short_draw.unedited_first = first;
+        }
+    }
     nt_block_sync();
+    const nt_key first = work->short_draw.unedited_first;
     if (work->short_draw.is_served && first) {
-        draw(work, job, blocks, first);
+        draw(work, form, blocks, first);
     }
     nt_block_sync();
 }
 
 #endif
 
+/* A BARE job has neither logprobs nor row arrays. Only without those does the code quite fit. */
+template <bool BARE>
 static __global__ void __launch_bounds__(NT_THREADS, NT_CTAS_PER_SM)
     nt_short_step(const int32_t blocks, const __grid_constant__ nt_job job) {
 #if NT_HAS_CLUSTERS && NT_CAN_BUILD_CLUSTERS
@@ -168,24 +186,21 @@ static __global__ void __launch_bounds__(NT_THREADS, NT_CTAS_PER_SM)
     if (NT_RARELY(job.requests == 0)) { /* see launch_idly */
         return;
     }
+    nt_form form = job.form;
+    form.operation = NT_SAMPLE;
+    form.has_slots = true;
+    form.ranks = 0;
+    form.has_row_arrays &= !BARE;
+    form.wants_logprobs &= !BARE;
     nt_prefetch_slots(&job);
     nt_announce_start();
     if (__shfl_sync(NT_ALL_LANES, threadIdx.x, 0) >= NT_GROUP_SIZE) {
-        work_on_row(work, &job, blocks);
-        return;
+        work_on_row(work, &job, form, blocks);
+    } else {
+        look_after_slot(work, &job, form);
     }
-    const nt_at at = nt_row_at(blockIdx.x, 0);
-    const int64_t id = set_up_row(work, &job, at);
-    nt_block_sync();
-    const uint32_t slot_status =
-        nt_slot_id_status(&job.slots, id, nt_is_repeated(&job, (int32_t)at.outer, id));
-    const bool can_record = !slot_status && !nt_needs_following(&work->row);
-    nt_block_sync();
-    if (NT_RARELY(slot_status)) {
-        refuse(&work->row, slot_status);
-    }
-    record(work, &job, at, can_record ? winner(work) : 0);
 #endif
 }
 
-const nt_row_kernel nt_short_kernel = {(const void *)nt_short_step, sizeof(nt_work)};
+const nt_row_kernel nt_short_kernel = {(const void *)nt_short_step<false>, sizeof(nt_work)};
+const nt_row_kernel nt_bare_short_kernel = {(const void *)nt_short_step<true>, sizeof(nt_work)};
