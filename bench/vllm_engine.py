@@ -23,6 +23,7 @@ from typing import Any
 import random_model
 
 PROMPT_LENGTH = 4
+PAUSE_CYCLES = 6_000_000  # about 3 ms, which is longer than the host takes for a small step
 BLOCK_SIZE = 64  # of vLLM's cache, which keeps one block empty
 
 SAMPLERS = {
@@ -78,6 +79,28 @@ class WorkerExtension:
         if heads := getattr(self, "nextok_heads", None):
             heads.most_rows = MOST_ROWS[self.device.type] if is_used else 0
 
+    def begin_pauses(self: Any) -> None:
+        """Makes the GPU pause in each step, so that it never waits for the host."""
+        import torch
+
+        runner = self.model_runner
+        self.unpaused, self.pauses = runner.sample, []
+
+        def paused(*args: Any) -> Any:
+            begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            begin.record()
+            torch.cuda._sleep(PAUSE_CYCLES)
+            end.record()
+            self.pauses.append((begin, end))
+            return self.unpaused(*args)
+
+        runner.sample = paused
+
+    def end_pauses(self: Any) -> float:
+        """Gives the seconds that they took."""
+        self.model_runner.sample = self.unpaused
+        return sum(begin.elapsed_time(end) for begin, end in self.pauses) / 1e3
+
     def memory_held(self: Any) -> int:
         import torch
 
@@ -110,7 +133,7 @@ def engine_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def serve(pipe: Connection, sampler: str, model: str, args: argparse.Namespace) -> None:
-    """An engine's process. Answers (route, case, requests) with a rate, and None with its bytes."""
+    """An engine's process. Answers a run with its rate, and None with its bytes."""
     os.environ.update(ENVIRONMENT | SAMPLERS[sampler])
     os.environ["NEXTOK_VLLM_HEAD"] = str(int(args.head and sampler == "nextok"))
     from vllm import LLM
@@ -119,9 +142,10 @@ def serve(pipe: Connection, sampler: str, model: str, args: argparse.Namespace) 
     try:
         prepare(llm, args)
         pipe.send("ready")
-        for route, case, requests in iter(pipe.recv, None):
+        for route, case, requests, hides_host in iter(pipe.recv, None):
             llm.collective_rpc("use_head", args=(route == "head",))
-            pipe.send(tokens_a_second(llm, case, requests, args.tokens))
+            run = tokens_a_second_of_gpu if hides_host else tokens_a_second
+            pipe.send(run(llm, case, requests, args.tokens))
         pipe.send(llm.collective_rpc("memory_held")[0])
     finally:
         llm.llm_engine.engine_core.shutdown()
@@ -150,6 +174,13 @@ def tokens_a_second(llm: Any, case: str, requests: int, tokens: int) -> float:
     seconds = time.perf_counter() - start
     assert all(len(output.outputs[0].token_ids) == tokens for output in outputs)
     return requests * tokens / seconds
+
+
+def tokens_a_second_of_gpu(llm: Any, case: str, requests: int, tokens: int) -> float:
+    """The rate that a fast enough host would get."""
+    llm.collective_rpc("begin_pauses")
+    seconds = requests * tokens / tokens_a_second(llm, case, requests, tokens)
+    return requests * tokens / (seconds - llm.collective_rpc("end_pauses")[0])
 
 
 @contextlib.contextmanager
@@ -188,7 +219,7 @@ def measure(pipes: dict[str, Connection], requests: int, args: argparse.Namespac
     for _ in range(args.rounds):
         for case in args.cases:
             for route, pipe in routes.items():
-                rates[case][route].append(ask(pipe, (route, case, requests)))
+                rates[case][route].append(ask(pipe, (route, case, requests, args.hide_host)))
     return rates
 
 
@@ -220,6 +251,7 @@ def argument_parser() -> argparse.ArgumentParser:
     parser.add_argument("--tokens", type=int, default=128, help="for each request")
     parser.add_argument("--rounds", type=int, default=5, help="of which the median is shown")
     parser.add_argument("--head", action="store_true", help="also time NEXTOK_VLLM_HEAD=1")
+    parser.add_argument("--hide-host", action="store_true", help="count only the GPU's time")
     parser.add_argument("--ngram", type=int, default=0, help="speculate with so many drafts")
     parser.add_argument("--engine-options", type=json.loads, default={}, help="JSON for vllm.LLM")
     parser.add_argument("--json", type=Path, help="where to write every run's rate")

@@ -109,6 +109,46 @@ def test_one_graph_of_tokens_alone_serves_samplers_that_keep_state(cuda):
             assert twins.gpu.history(slot) == twins.cpu.history(slot)
 
 
+@pytest.mark.parametrize("options", [{}, {"logprobs": 0, "logprobs_mode": "processed"}], ids=str)
+def test_a_graph_with_the_short_kernel_serves_the_rows_that_it_leaves(cuda, options):
+    """It is captured with no request, and a row's vocabulary is wide enough for a cluster."""
+    rng, vocab = np.random.default_rng(5), 20_000
+    requests = [
+        {"top_k": 5},
+        {"top_p": 0.8},
+        {"typical_p": 0.5},
+        {"top_k": 500},
+        {"temperature": 0},
+    ]
+    requests += [{"dry_multiplier": 1}, {"allowed_tokens": [3, 9]}, {"presence_penalty": -1}, {}]
+    slots = np.array([*range(len(requests)), -1, len(requests)])  # padding, and a stopped one
+    rows = 3 * rng.standard_normal((len(slots), vocab), np.float32)
+    rows[-3, 7] = np.nan
+    gpu, cpu = (on.sampler(vocab, len(slots)) for on in (cuda, REFERENCE))
+    arrays = cuda.put(rows), cuda.put(slots)
+    graph, out = capture(lambda: gpu.sample(*arrays, **options))
+    for sampler in (gpu, cpu):
+        sampler.start_many(slots[:-2], [nextok.Params(seed=1, **each) for each in requests])
+    for _ in range(4):
+        graph.replay()
+        expected = cpu.sample(rows, slots, **options)
+        for name in ("tokens", "status", "logprob") if options else ("tokens", "status"):
+            np.testing.assert_array_equal(host(getattr(out, name)), getattr(expected, name))
+
+
+def test_a_token_table_grows_under_the_short_kernel(cuda):
+    """Only the step's kernel can rebuild it, which is due after 8,192 tokens."""
+    row = np.random.default_rng(6).standard_normal(20_000, np.float32)
+    histories = []
+    for on in (cuda, Backend(None, "cpu")):
+        sampler, logits = on.sampler(len(row), 1, 20_000), on.put(row)
+        sampler.start(0, nextok.Params(seed=1, presence_penalty=9))
+        for _ in range(13_000):
+            sampler.sample(logits, [0])
+        histories.append(sampler.history(0))
+    assert histories[0] == histories[1]
+
+
 @pytest.mark.parametrize("kind", ["chain", "tree", "rejection sampling"])
 def test_one_graph_of_verify_serves_changing_requests(cuda, kind):
     rng = np.random.default_rng(1)

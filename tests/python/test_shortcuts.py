@@ -59,6 +59,42 @@ def test_a_nucleus_that_ends_within_the_error_of_an_estimate(backend, shape, tai
         assert_as_reference(backend, logits, seed=seed, top_p=0.5, **options)
 
 
+def assert_slots_as_reference(backend, logits, requests, steps=2, prompt=(), **options):
+    """Through a sampler, whose common requests a GPU gives to its short kernel."""
+    slots = list(range(len(logits)))
+    params = [Params(seed=slot, **requests[slot % len(requests)]) for slot in slots]
+
+    def results(on):
+        sampler, rows = on.sampler(logits.shape[1], len(slots), None), on.put(logits)
+        sampler.start_many(slots, params, [prompt] * len(slots))
+        for _ in range(steps):
+            out = sampler.sample(rows, slots, **options)
+            yield [
+                host(array).tobytes()
+                for name in FIELDS
+                if (array := getattr(out, name)) is not None
+            ]
+
+    assert list(results(backend)) == list(results(REFERENCE))
+
+
+@pytest.mark.parametrize("options", [{}, RL], ids=str)
+@pytest.mark.parametrize("cuts", [{}, {"top_k": 3, "convention": "sglang"}], ids=str)
+@pytest.mark.parametrize("tail", [-60, -26])
+def test_so_does_one_of_a_slot(backend, shape, tail, cuts, options):
+    logits = np.full(shape, tail, np.float32)
+    logits[:, [5, 1500, 4000, -1]] = 0
+    assert_slots_as_reference(backend, logits, [{"top_p": 0.5, **cuts}], 3, **options)
+
+
+def test_penalties_that_sink_every_token_of_a_guess(backend, shape):
+    logits = np.random.default_rng(0).standard_normal(shape[1], np.float32)
+    cuts = [{"temperature": 0}, {"top_k": 20}, {"min_p": 0.5}, {"top_p": 0.1}]
+    requests = [{"repetition_penalty": 100, **cut} for cut in cuts]
+    rows = np.tile(logits, (min(shape[0], 4), 1))
+    assert_slots_as_reference(backend, rows, requests, prompt=logits.argsort()[-600:])
+
+
 @pytest.mark.parametrize("options", [{"dry_multiplier": 0.8}, {"no_repeat_ngram_size": 4}], ids=str)
 def test_a_long_history_is_followed_alike_by_a_whole_cluster(backend, shape, options):
     """Few tokens are likely, so each step finds repeats all along the history."""

@@ -54,7 +54,9 @@ NT_INLINE void nt_prefetch_slots(const nt_job *job) {
 
 NT_INLINE void nt_prefetch_token_table(const nt_state *state) {
     const nt_body *body = &state->body;
-    if (state->rules.editing.edits && gridDim.x <= NT_MOST_PREFETCHED_TABLES && nt_group_leader()) {
+    /* A stopped slot's body may have been freed. */
+    if (state->rules.editing.edits && state->phase == NT_RUNNING &&
+        gridDim.x <= NT_MOST_PREFETCHED_TABLES && nt_group_leader()) {
         const uint32_t entries = min(state->table_capacity, NT_MOST_PREFETCHED_ENTRIES);
         const uint32_t bytes = body->table_at - body->touched_at + entries * sizeof(nt_table_entry);
         const uint32_t share = bytes >> nt_cluster_log2() & -16U;

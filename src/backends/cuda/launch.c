@@ -126,17 +126,26 @@ static bool suits_short_kernel(const nt_device_limits *limits, const nt_job *job
            (!weighs_rows(job) || job->requests <= limits->resident_clusters[2]);
 }
 
-/* Sets *launched unless the row is too long for it. Its thread blocks wait for each other often, so
- * unless they have that pass to make, each gets a processor to itself where it can. */
+/* Its thread blocks wait for each other often, so it pays to halve a large cluster if each then has
+ * a processor to itself, unless there is that pass to make. `ctas` is the step's size. */
+static int32_t choose_short_cluster_size(const nt_device_limits *limits, const nt_job *job,
+                                         int32_t ctas, cudaStream_t stream) {
+    if (ctas <= 4 || weighs_rows(job)) {
+        return ctas;
+    }
+    const int32_t unshared =
+        choose_cluster_size(limits, job, NT_CTAS_PER_SM * job->requests, stream);
+    return NT_MAX(unshared, ctas / 2);
+}
+
+/* Sets *launched unless the row is too long for it. */
 static cudaError_t launch_short(const nt_device_limits *limits, const nt_job *job,
-                                cudaStream_t stream, bool *launched) {
-    const int32_t room = weighs_rows(job) ? job->requests : NT_CTAS_PER_SM * job->requests;
-    const int32_t fitting = choose_cluster_size(limits, job, room, stream);
-    const int32_t ctas = NT_MAX(fitting, 2);
-    int32_t blocks = NT_CEIL_DIV(job->vocab, NT_BLOCK * NT_QUAD * ctas) * NT_QUAD;
-    const int32_t bytes = 2 * blocks * (int32_t)sizeof(uint32_t);
+                                int32_t step_ctas, cudaStream_t stream, bool *launched) {
     const bool is_bare = !job->form.has_row_arrays && !job->form.wants_logprobs;
     const nt_row_kernel *kernel = is_bare ? &nt_bare_short_kernel : &nt_short_kernel;
+    const int32_t ctas = choose_short_cluster_size(limits, job, step_ctas, stream);
+    int32_t blocks = NT_CEIL_DIV(job->vocab, NT_BLOCK * NT_QUAD * ctas) * NT_QUAD;
+    const int32_t bytes = 2 * blocks * (int32_t)sizeof(uint32_t); /* a bound and a ceiling each */
     *launched = blocks <= NT_QUEUE_CAPACITY && kernel->work_bytes + bytes <= limits->shared_bytes;
     return *launched ? launch_with(limits, kernel, (void *[]){&blocks, (void *)job}, job->requests,
                                    ctas, bytes, stream)
@@ -156,7 +165,7 @@ static cudaError_t launch_step(const nt_device_limits *limits, const nt_job *job
     const int32_t hard_ctas = hard_rows ? choose_cluster_size(limits, job, hard_rows, stream) : 0;
     plan.hard_rows = hard_ctas >= HARD_ROW_GAIN * ctas ? hard_rows : 0;
     cudaError_t result = ctas > 1 && suits_short_kernel(limits, job)
-                             ? launch_short(limits, job, stream, &plan.follows_short_kernel)
+                             ? launch_short(limits, job, ctas, stream, &plan.follows_short_kernel)
                              : cudaSuccess;
     result = result ? result : launch(limits, &nt_step_kernel, job, plan, clusters, ctas, stream);
     if (result || !plan.hard_rows) {

@@ -50,9 +50,7 @@ NT_INLINE int64_t set_up_row(nt_work *work, const nt_job *job, nt_form form, nt_
     return id;
 }
 
-NT_OUTLINE void report(const nt_job *job, nt_key chosen) {
-    const nt_work *work = nt_shared_work;
-    const nt_at at = nt_row_at(blockIdx.x, 0);
+NT_INLINE void report(const nt_work *work, const nt_job *job, nt_at at, nt_key chosen) {
     if (work->row.top_count < 0) {
         nt_blank_logprobs(&job->outputs, at);
         return;
@@ -88,7 +86,7 @@ NT_INLINE void record(nt_work *work, const nt_job *job, nt_form form, nt_at at, 
         return;
     }
     if (form.wants_logprobs && chosen) {
-        report(job, chosen);
+        report(work, job, at, chosen);
     }
     const nt_verdict verdict = {chosen ? nt_key_token(chosen) : -1, 0};
     const uint32_t status = nt_write_verdict(&work->row, job, at, verdict).status;
