@@ -88,6 +88,7 @@ static void replace_record(nextok_sampler *sampler, nt_request_record *record,
 }
 
 static void add_kinds(nt_slot_kinds *total, nt_slot_kinds kinds, int32_t sign) {
+    total->all += sign * kinds.all;
     total->hard += sign * kinds.hard;
     total->uncommon += sign * kinds.uncommon;
     total->nuclei += sign * kinds.nuclei;

@@ -249,7 +249,8 @@ static nt_room room_for_lists(const nt_rules *rules) {
 }
 
 static nt_slot_kinds kinds_of(const nt_rules *rules) {
-    return (nt_slot_kinds){.hard = rules->sampling.is_hard,
+    return (nt_slot_kinds){.all = 1,
+                           .hard = rules->sampling.is_hard,
                            .uncommon = !rules->is_common,
                            .nuclei = nt_leading_cut(rules->sampling.cuts) == NT_TOP_P};
 }

@@ -76,6 +76,7 @@ NT_INLINE bool nt_needs_kept_set(nt_form form) {
 
 /* How many running requests are of each kind by which CUDA chooses its launches. */
 typedef struct nt_slot_kinds {
+    int32_t all;
     int32_t hard;
     int32_t uncommon;
     int32_t nuclei; /* whose top-p cuts the whole row */

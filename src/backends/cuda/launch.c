@@ -114,8 +114,9 @@ static bool reports_little(const nt_job *job) {
              !outputs->id_logprobs.width && !nt_given(&outputs->entropy)));
 }
 
+/* Where no request is running, a graph is being captured for any. */
 static bool weighs_rows(const nt_job *job) {
-    return job->kinds.nuclei || job->form.wants_logprobs;
+    return job->kinds.nuclei || !job->kinds.all || job->form.wants_logprobs;
 }
 
 /* A row that the short kernel leaves waits for all of it, so it runs only if that is unlikely. It
