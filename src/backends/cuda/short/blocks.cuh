@@ -190,6 +190,7 @@ NT_INLINE nt_record nt_combine_workers(nt_work *work, uint32_t turn, nt_record m
             nt_hand_in_for_warp(work, nt_worker(), mine);
             nt_workers_sync();
         } else {
+            __syncwarp(); /* the post lets the other warps hand in again, so all lanes have read */
             nt_post(turn, mine, 0);
         }
         level = level == OF_WARP && nt_worker() < NT_WARP ? OF_CTA : OF_CLUSTER;

@@ -130,10 +130,15 @@ NT_INLINE void nt_weigh_opened(const nt_opened *chunk, nt_measure mass, nt_key k
     }
 }
 
+/* For a row without edits. The tokens that it bans are -inf. */
 template <int DTYPE>
-NT_INLINE void nt_load_plain_chunk(const void *logits, int32_t first, float *values) {
-    const nt_chunk<DTYPE> chunk =
+NT_INLINE void nt_load_plain_chunk(const void *logits, int32_t first, uint32_t allowed,
+                                   float *values) {
+    nt_chunk<DTYPE> chunk =
         nt_load_aligned_chunk<DTYPE>(nt_chunk_address<DTYPE>(logits, first), false);
+    if (allowed != UINT32_MAX) {
+        nt_chunk_keep(&chunk, allowed >> first % NT_BLOCK);
+    }
     NT_UNROLL
     for (int32_t i = 0; i < NT_CHUNK; i++) {
         values[i] = nt_chunk_value(&chunk, i);
@@ -162,7 +167,8 @@ NT_OUTLINE nt_record nt_weigh_dealt_blocks(nt_progress progress, nt_view view, n
     const nt_row *row = &work->row;
     const void *logits = row->logits;
     const int32_t dtype = row->dtype;
-    const bool is_plain = !row->mask && !row->touched && window.low == nt_live_window(row).low &&
+    const bool is_masked = row->mask;
+    const bool is_plain = !row->touched && window.low == nt_live_window(row).low &&
                           nt_has_whole_chunks(logits, row->vocab);
     const int32_t plain_end = is_plain ? row->vocab : 0;
     const int32_t step = NT_WORKERS * NT_CHUNK * nt_cluster_size();
@@ -179,7 +185,9 @@ NT_OUTLINE nt_record nt_weigh_dealt_blocks(nt_progress progress, nt_view view, n
             continue;
         }
         if (chunk.first < plain_end) {
-            NT_WITH_DTYPE(dtype, nt_load_plain_chunk, logits, chunk.first, chunk.values);
+            const uint32_t allowed =
+                is_masked ? nt_allowed_word(row, view, nt_block_of(chunk.first)) : UINT32_MAX;
+            NT_WITH_DTYPE(dtype, nt_load_plain_chunk, logits, chunk.first, allowed, chunk.values);
         } else {
             chunk = nt_open_any_chunk(view, window, chunk.first);
         }
