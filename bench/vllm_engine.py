@@ -2,7 +2,8 @@
 
 Each sampler has an engine of its own, and the engines take turns on one GPU. The model has the
 shape of a Qwen3 or a Gemma 3, and random weights. With --head, nextok's engine is timed both with
-its bounded head and with vLLM's matmul.
+its bounded head and with vLLM's matmul. A small model mostly waits for its host, whose speed can
+vary a lot, so --hide-host gives the rate that the GPU alone would allow.
 """
 
 import argparse
@@ -23,7 +24,9 @@ from typing import Any
 import random_model
 
 PROMPT_LENGTH = 4
-PAUSE_CYCLES = 6_000_000  # about 3 ms, which is longer than the host takes for a small step
+PAUSED_STEPS = 16
+# About 5 ms, and 0.1 ms more for each request. That is longer than the host takes for a step.
+PAUSE_CYCLES, PAUSE_CYCLES_PER_REQUEST = 10_000_000, 200_000
 BLOCK_SIZE = 64  # of vLLM's cache, which keeps one block empty
 
 SAMPLERS = {
@@ -79,27 +82,31 @@ class WorkerExtension:
         if heads := getattr(self, "nextok_heads", None):
             heads.most_rows = MOST_ROWS[self.device.type] if is_used else 0
 
-    def begin_pauses(self: Any) -> None:
-        """Makes the GPU pause in each step, so that it never waits for the host."""
+    def begin_pauses(self: Any, cycles: int) -> None:
+        """Makes the GPU pause before each step, so that it never waits for the host within one."""
         import torch
 
         runner = self.model_runner
-        self.unpaused, self.pauses = runner.sample, []
+        self.unpaused, self.pauses = runner.execute_model, []
 
-        def paused(*args: Any) -> Any:
+        def paused(*args: Any, **keywords: Any) -> Any:
             begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             begin.record()
-            torch.cuda._sleep(PAUSE_CYCLES)
+            torch.cuda._sleep(cycles)
             end.record()
             self.pauses.append((begin, end))
-            return self.unpaused(*args)
+            return self.unpaused(*args, **keywords)
 
-        runner.sample = paused
+        runner.execute_model = paused
 
     def end_pauses(self: Any) -> float:
-        """Gives the seconds that they took."""
-        self.model_runner.sample = self.unpaused
-        return sum(begin.elapsed_time(end) for begin, end in self.pauses) / 1e3
+        """Gives the median of the seconds between one pause and the next."""
+        import torch
+
+        self.model_runner.execute_model = self.unpaused
+        torch.cuda.synchronize()
+        steps = itertools.pairwise(self.pauses)
+        return statistics.median(end.elapsed_time(begin) for (_, end), (begin, _) in steps) / 1e3
 
     def memory_held(self: Any) -> int:
         import torch
@@ -144,8 +151,10 @@ def serve(pipe: Connection, sampler: str, model: str, args: argparse.Namespace) 
         pipe.send("ready")
         for route, case, requests, hides_host in iter(pipe.recv, None):
             llm.collective_rpc("use_head", args=(route == "head",))
-            run = tokens_a_second_of_gpu if hides_host else tokens_a_second
-            pipe.send(run(llm, case, requests, args.tokens))
+            if hides_host:
+                pipe.send(tokens_a_second_of_gpu(llm, case, requests))
+            else:
+                pipe.send(tokens_a_second(llm, case, requests, args.tokens))
         pipe.send(llm.collective_rpc("memory_held")[0])
     finally:
         llm.llm_engine.engine_core.shutdown()
@@ -176,11 +185,11 @@ def tokens_a_second(llm: Any, case: str, requests: int, tokens: int) -> float:
     return requests * tokens / seconds
 
 
-def tokens_a_second_of_gpu(llm: Any, case: str, requests: int, tokens: int) -> float:
+def tokens_a_second_of_gpu(llm: Any, case: str, requests: int) -> float:
     """The rate that a fast enough host would get."""
-    llm.collective_rpc("begin_pauses")
-    seconds = requests * tokens / tokens_a_second(llm, case, requests, tokens)
-    return requests * tokens / (seconds - llm.collective_rpc("end_pauses")[0])
+    llm.collective_rpc("begin_pauses", args=(PAUSE_CYCLES + PAUSE_CYCLES_PER_REQUEST * requests,))
+    tokens_a_second(llm, case, requests, PAUSED_STEPS)
+    return requests / llm.collective_rpc("end_pauses")[0]
 
 
 @contextlib.contextmanager
@@ -251,8 +260,9 @@ def argument_parser() -> argparse.ArgumentParser:
     parser.add_argument("--tokens", type=int, default=128, help="for each request")
     parser.add_argument("--rounds", type=int, default=5, help="of which the median is shown")
     parser.add_argument("--head", action="store_true", help="also time NEXTOK_VLLM_HEAD=1")
-    parser.add_argument("--hide-host", action="store_true", help="count only the GPU's time")
-    parser.add_argument("--ngram", type=int, default=0, help="speculate with so many drafts")
+    either = parser.add_mutually_exclusive_group()  # the first counts one token a step
+    either.add_argument("--hide-host", action="store_true", help="count only the GPU's time")
+    either.add_argument("--ngram", type=int, default=0, help="speculate with so many drafts")
     parser.add_argument("--engine-options", type=json.loads, default={}, help="JSON for vllm.LLM")
     parser.add_argument("--json", type=Path, help="where to write every run's rate")
     return parser

@@ -176,7 +176,8 @@ NT_INLINE int32_t nt_queue_reaching(nt_work *work, nt_progress *progress, const 
 }
 
 /* Combines the records of all the cluster's workers, for each of them. One copy of the code serves
- * the warp, then the thread block in its first warp, and then the cluster. */
+ * the warp, then the thread block in its first warp, and then the cluster. The workers must meet at
+ * a barrier between two of these, since both pass through the same records. */
 NT_INLINE nt_record nt_combine_workers(nt_work *work, uint32_t turn, nt_record mine, nt_rule rule) {
     enum { OF_WARP, OF_CTA, OF_CLUSTER } level = OF_WARP;
     const nt_record nothing = {};
@@ -190,7 +191,6 @@ NT_INLINE nt_record nt_combine_workers(nt_work *work, uint32_t turn, nt_record m
             nt_hand_in_for_warp(work, nt_worker(), mine);
             nt_workers_sync();
         } else {
-            __syncwarp(); /* the post lets the other warps hand in again, so all lanes have read */
             nt_post(turn, mine, 0);
         }
         level = level == OF_WARP && nt_worker() < NT_WARP ? OF_CTA : OF_CLUSTER;

@@ -175,6 +175,7 @@ NT_OUTLINE nt_record nt_weigh_dealt_blocks(nt_progress progress, nt_view view, n
     const int32_t start = nt_worker() / NT_BLOCK_CHUNKS;
     nt_record mine = {};
     nt_opened chunk;
+    nt_workers_sync(); /* see nt_combine_workers */
     mass.kind = NT_MASS;
     chunk.first = nt_dealt_block(start) * NT_BLOCK + nt_worker() % NT_BLOCK_CHUNKS * NT_CHUNK;
     NT_NO_UNROLL
