@@ -18,8 +18,8 @@ NT_INLINE nt_window nt_band(nt_window window, double centre, uint32_t reach) {
 }
 
 NT_INLINE bool nt_band_holds(double centre, uint32_t reach, float value) {
-    return (centre - nt_radius_of(reach) <= (double)value) &
-           (centre + nt_radius_of(reach) >= (double)value);
+    const double radius = nt_radius_of(reach);
+    return (centre - radius <= (double)value) & (centre + radius >= (double)value);
 }
 
 /* A value's reach is the shortest whose band holds it. That is its rounded distance or the next.
